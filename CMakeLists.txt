@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.22)
+project(gradwire VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GRADWIRE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(GRADWIRE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+include(cmake/layers.cmake)
+
+add_subdirectory(common)
+add_subdirectory(scheduler)
+add_subdirectory(compression)
+add_subdirectory(collectives)
+add_subdirectory(runtime)
+
+if(GRADWIRE_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

@@ -1,0 +1,105 @@
+// The collective operations of a set of ranks. A Runtime is the group of all of them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradwire/compression.hpp"
+#include "gradwire/handle.hpp"
+#include "gradwire/tensor.hpp"
+
+namespace gradwire {
+
+struct OpOptions {
+  /// Ranks match operations by name, in any order. Those with no name match by call order.
+  std::string name{};
+  /// Higher goes first. Where the ranks differ, the highest wins.
+  int priority = 0;
+  /// Receives the result; the input itself for an operation in place. Allocated if unset.
+  std::optional<TensorView> out{};
+};
+
+/// The result is postscale * op(prescale * input). The first three fields are as in OpOptions.
+struct ReduceOptions {
+  std::string name{};
+  int priority = 0;
+  std::optional<TensorView> out{};
+  ReduceOp op = ReduceOp::kSum;
+  /// For floating-point tensors only. A codec sees values after the prescale.
+  double prescale = 1;
+  double postscale = 1;
+  /// For allreduce only.
+  Compression compression{};
+};
+
+/// Any thread may call any method. Leave a tensor alone until its operation has ended.
+class Group {
+ public:
+  /// This process's position in ranks(), or -1 if it is not a member. Roots and splits count
+  /// positions too.
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  /// The members' ranks in the whole job, ascending.
+  [[nodiscard]] const std::vector<int>& ranks() const;
+
+  Handle allreduce_async(TensorView input, ReduceOptions options = {});
+  TensorView allreduce(TensorView input, ReduceOptions options = {});
+
+  Handle broadcast_async(TensorView input, int root, OpOptions options = {});
+  TensorView broadcast(TensorView input, int root, OpOptions options = {});
+
+  /// Concatenates along the first dimension, which may differ by rank. A scalar is one row.
+  Handle allgather_async(TensorView input, OpOptions options = {});
+  TensorView allgather(TensorView input, OpOptions options = {});
+
+  /// Reduces, and leaves each rank its share of the rows. Lower ranks take the odd ones.
+  Handle reduce_scatter_async(TensorView input, ReduceOptions options = {});
+  TensorView reduce_scatter(TensorView input, ReduceOptions options = {});
+
+  /// Sends the next splits[r] rows to each rank r; with no splits, equal shares.
+  Handle alltoall_async(TensorView input, std::vector<std::int64_t> splits = {},
+                        OpOptions options = {});
+  TensorView alltoall(TensorView input, std::vector<std::int64_t> splits = {},
+                      OpOptions options = {});
+
+  Handle barrier_async();
+  void barrier();
+
+  /// Declares this rank out of data, and blocks until every rank has. Meanwhile it adds nothing to
+  /// the others' operations; an average still divides by size(). Returns the last rank to join.
+  int join();
+
+  /// Copies of this rank's residuals: all, or those of `names` that exist. This and the calls
+  /// below throw StateError if an operation on one of the residuals is pending.
+  [[nodiscard]] CompressionState compression_state(
+      const std::optional<std::vector<std::string>>& names = std::nullopt) const;
+  /// Replaces the residuals that `state` names, and keeps the others.
+  void load_compression_state(CompressionState state);
+  /// Frees all residuals, or those of `names`.
+  void release_compression_state(
+      const std::optional<std::vector<std::string>>& names = std::nullopt);
+  /// Collective. Returns every rank's compression_state(names), on every rank.
+  std::vector<CompressionState> gather_compression_state(
+      const std::optional<std::vector<std::string>>& names = std::nullopt);
+  /// Loads what gather_compression_state returned. On as many ranks each takes its own; on another
+  /// number they are summed and split evenly.
+  void load_gathered_compression_state(const std::vector<CompressionState>& states);
+
+ protected:
+  Group(std::shared_ptr<Driver> driver, int id, std::vector<int> ranks);
+  [[nodiscard]] const std::shared_ptr<Driver>& driver() const { return driver_; }
+
+ private:
+  friend class Runtime;
+  friend struct GroupAccess;
+
+  std::shared_ptr<Driver> driver_;
+  int id_;
+  std::vector<int> ranks_;
+  int rank_;
+};
+
+}  // namespace gradwire

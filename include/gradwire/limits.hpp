@@ -1,0 +1,12 @@
+// Bounds set well above real use. A call beyond one is refused at once.
+#pragma once
+
+#include <cstddef>
+
+namespace gradwire {
+
+inline constexpr std::size_t kMaxNameBytes = 4096;
+inline constexpr std::size_t kMaxDimensions = 64;
+inline constexpr std::size_t kMaxPendingOperations = std::size_t{1} << 20;
+
+}  // namespace gradwire

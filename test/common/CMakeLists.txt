@@ -1,0 +1,1 @@
+gradwire_test(common_test SOURCES common_test.cpp)
