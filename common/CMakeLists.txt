@@ -1,5 +1,6 @@
 gradwire_layer(gradwire_common
   SOURCES
+    compression.cpp
     dtype.cpp
     memory.cpp
     tensor.cpp

@@ -1,0 +1,133 @@
+// Reduces floating-point types in one pass: a few vectors of partial results stay in registers
+// while every input is folded in, so each byte is read once and written once.
+#include <array>
+#include <bit>
+
+#include "collectives/reduce/kernels.hpp"
+#include "common/simd.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "collectives/reduce/floating.cpp"
+#include <hwy/foreach_target.h>
+
+#include "common/half-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace gradwire::HWY_NAMESPACE {
+namespace {
+
+template <ReduceOp kOp, class V>
+HWY_INLINE V combine(V left, V right) {
+  if constexpr (kOp == ReduceOp::kSum) {
+    return hn::Add(left, right);
+  } else if constexpr (kOp == ReduceOp::kProduct) {
+    return hn::Mul(left, right);
+  } else {
+    // The instructions for min and max treat NaN and the two zeros differently on each processor.
+    const auto better = kOp == ReduceOp::kMin ? hn::Lt(right, left) : hn::Gt(right, left);
+    return hn::IfThenElse(hn::Eq(right, right), hn::IfThenElse(better, right, left), right);
+  }
+}
+
+/// Reduces from `index` on, kWidth vectors at a time, and returns where less than that is left.
+/// It takes its arguments by value: a store through std::byte* could change any that it refers to.
+template <DType kInput, ReduceOp kOp, std::size_t kWidth, class D>
+std::size_t reduce_vectors(D d, const ReduceStep step, const ReduceBuffers buffers,
+                           std::size_t index) {
+  using Lane = hn::TFromD<D>;
+  const std::size_t lanes = hn::Lanes(d);
+  if (index + kWidth * lanes > buffers.count) return index;
+  // Multiplying by the inverse of a power of two gives the bits of the division, sooner.
+  const bool divides = !std::has_single_bit(static_cast<std::uint64_t>(step.divisor));
+  const auto divisor = hn::Set(d, static_cast<Lane>(step.divisor));
+  const auto inverse = hn::Set(d, 1 / static_cast<Lane>(step.divisor));
+  const auto prescale = hn::Set(d, static_cast<Lane>(step.prescale));
+  const auto postscale = hn::Set(d, static_cast<Lane>(step.postscale));
+
+  for (; index + kWidth * lanes <= buffers.count; index += kWidth * lanes) {
+    std::array<hn::Vec<D>, kWidth> partial;
+#pragma GCC unroll 4
+    for (std::size_t v = 0; v < kWidth; ++v) {
+      partial[v] = hn::Mul(prescale, load_floats(d, kInput, buffers.inputs[0], index + v * lanes));
+    }
+    for (const std::byte* input : buffers.inputs.subspan(1)) {
+#pragma GCC unroll 4
+      for (std::size_t v = 0; v < kWidth; ++v) {
+        const auto term = hn::Mul(prescale, load_floats(d, kInput, input, index + v * lanes));
+        partial[v] = combine<kOp>(partial[v], term);
+      }
+    }
+#pragma GCC unroll 4
+    for (std::size_t v = 0; v < kWidth; ++v) {
+      const auto mean = divides ? hn::Div(partial[v], divisor) : hn::Mul(partial[v], inverse);
+      const auto result = hn::Mul(postscale, mean);
+      store_floats(result, d, step.output_type, buffers.output, index + v * lanes);
+      if (buffers.second_output != nullptr) {
+        store_floats(result, d, step.output_type, buffers.second_output, index + v * lanes);
+      }
+    }
+  }
+  return index;
+}
+
+template <class Lane, DType kInput, ReduceOp kOp>
+void reduce_with(const ReduceStep& step, const ReduceBuffers& buffers) {
+  std::size_t index = 0;
+#if HWY_TARGET != HWY_SCALAR
+  // Sums are the hot case. For the other operators, unrolling is not worth its build time.
+  if constexpr (kOp == ReduceOp::kSum) {
+    index = reduce_vectors<kInput, kOp, 4>(hn::ScalableTag<Lane>(), step, buffers, index);
+  }
+  index = reduce_vectors<kInput, kOp, 1>(hn::ScalableTag<Lane>(), step, buffers, index);
+#endif
+  reduce_vectors<kInput, kOp, 1>(hn::CappedTag<Lane, 1>(), step, buffers, index);
+}
+
+template <class Lane, DType kInput>
+void reduce_from(const ReduceStep& step, const ReduceBuffers& buffers) {
+  switch (step.op) {
+    case ReduceOp::kSum:
+    case ReduceOp::kAverage:
+      return reduce_with<Lane, kInput, ReduceOp::kSum>(step, buffers);
+    case ReduceOp::kMin:
+      return reduce_with<Lane, kInput, ReduceOp::kMin>(step, buffers);
+    case ReduceOp::kMax:
+      return reduce_with<Lane, kInput, ReduceOp::kMax>(step, buffers);
+    case ReduceOp::kProduct:
+      return reduce_with<Lane, kInput, ReduceOp::kProduct>(step, buffers);
+  }
+}
+
+void floating_kernel(const ReduceStep& step, const ReduceBuffers& buffers) {
+  switch (step.input_type) {
+    case DType::kFloat16:
+      return reduce_from<float, DType::kFloat16>(step, buffers);
+    case DType::kBFloat16:
+      return reduce_from<float, DType::kBFloat16>(step, buffers);
+    case DType::kFloat32:
+      return reduce_from<float, DType::kFloat32>(step, buffers);
+    default:
+      return reduce_from<double, DType::kFloat64>(step, buffers);
+  }
+}
+
+std::int64_t current_target() { return HWY_TARGET; }
+
+}  // namespace
+}  // namespace gradwire::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gradwire {
+
+HWY_EXPORT(floating_kernel);
+HWY_EXPORT(current_target);
+
+void reduce_floating(const ReduceStep& step, const ReduceBuffers& buffers) {
+  HWY_DYNAMIC_DISPATCH(floating_kernel)(step, buffers);
+}
+
+std::string_view simd_level() { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(current_target)()); }
+
+}  // namespace gradwire
+#endif
