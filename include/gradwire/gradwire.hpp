@@ -9,4 +9,5 @@
 #include "gradwire/limits.hpp"
 #include "gradwire/options.hpp"
 #include "gradwire/runtime.hpp"
+#include "gradwire/store.hpp"
 #include "gradwire/tensor.hpp"

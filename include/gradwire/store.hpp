@@ -1,0 +1,183 @@
+// The parameter server. Every rank is a worker, and its coordinator serves one shard of the keys.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "gradwire/compression.hpp"
+#include "gradwire/error.hpp"
+#include "gradwire/handle.hpp"
+#include "gradwire/store_optimizer.hpp"
+#include "gradwire/tensor.hpp"
+
+namespace gradwire {
+
+class Runtime;
+namespace store {
+class Client;
+}
+
+/// A checkpoint could not be written, or is missing, damaged or too new. Every rank gets this.
+class CheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A string or an integer. 3 and "3" are different keys.
+struct Key {
+  // NOLINTBEGIN(google-explicit-constructor): a key is written as its name
+  Key(std::string text) : name(std::move(text)) {}
+  Key(const char* text) : name(std::string(text)) {}
+  template <std::integral Integer>
+  Key(Integer number) : name(static_cast<std::int64_t>(number)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  bool operator==(const Key&) const = default;
+  bool operator<(const Key& other) const { return name < other.name; }
+
+  std::variant<std::int64_t, std::string> name;
+};
+
+/// 3, or 'w' with its quotes.
+std::string to_string(const Key& key);
+
+enum class StoreMode : std::uint8_t {
+  /// A key is updated once a round, from one push of each worker.
+  kSync,
+  /// Each push is applied on arrival.
+  kAsync,
+};
+
+struct StoreOptions {
+  StoreMode mode = StoreMode::kSync;
+  /// For kAsync: a pull waits while its worker is more than this many pushes ahead of the slowest.
+  std::optional<std::int64_t> staleness{};
+};
+
+struct TableOptions {
+  /// "zeros", "normal:STD", or "uniform:A" for values between -A and A.
+  std::string init = "zeros";
+  std::uint64_t seed = 0;
+  DType dtype = DType::kFloat32;
+};
+
+struct AccessOptions {
+  /// Higher goes first. One key's pushes and pulls keep their order whatever their priorities.
+  int priority = 0;
+  /// Receives what is pulled, and may be the gradient of a pushpull. Allocated if unset.
+  std::optional<TensorView> out{};
+  /// For a dense push: replaces the codec that set_gradient_compression chose.
+  std::optional<Compression> compression{};
+};
+
+/// One key's part in a call on a list of keys. A pull has no gradient.
+struct Access {
+  Key key;
+  TensorView gradient{};
+  AccessOptions options{};
+};
+
+/// The sorted, unique int64 ids of a row-sparse pull, and their rows.
+struct Rows {
+  TensorView ids;
+  TensorView rows;
+};
+struct PendingRows {
+  TensorView ids;
+  Handle rows;
+};
+
+struct KeyDescription {
+  Key key;
+  DType dtype = DType::kFloat32;
+  Shape shape{};
+  /// Whether init_rows made it.
+  bool table = false;
+};
+
+/// Any thread may call any method. A call that is refused changes nothing on any shard.
+///
+/// The collective calls are made by every rank in the same order with the same arguments. Each
+/// takes effect after the rounds that all workers have pushed, and before any later push.
+class KVStore {
+ public:
+  /// Collective.
+  explicit KVStore(Runtime& runtime, StoreOptions options = {});
+  /// Without close(), this worker counts as lost: a round that needs it fails with PeerError.
+  ~KVStore();
+  KVStore(const KVStore&) = delete;
+  KVStore& operator=(const KVStore&) = delete;
+
+  /// Collective. Makes a dense key with rank 0's value. Half types keep float32 masters.
+  void init(const Key& key, const TensorView& value);
+  /// Collective. Builds a [rows, width] table on its shards. A row depends on the seed and its id.
+  void init_rows(const Key& key, std::int64_t rows, std::int64_t width,
+                 const TableOptions& options = {});
+
+  /// Collective. With no optimizer, a round's sum replaces the value. An optimizer of the same
+  /// kind as the last one keeps its state.
+  void set_optimizer(const Optimizer& optimizer);
+  /// Collective. Changes the rate that the schedule starts from.
+  void set_learning_rate(double lr);
+  /// Collective.
+  void set_multipliers(const std::vector<Key>& keys, Multipliers multipliers);
+  /// Collective. Chooses the codec for dense pushes: of every key, or of `keys`.
+  void set_gradient_compression(const Compression& compression,
+                                const std::optional<std::vector<Key>>& keys = std::nullopt);
+
+  /// A push ends once its gradient is on its way: it waits for other workers only when this one is
+  /// far ahead. If its round then fails, the key's next pull gets the error.
+  Handle push_async(const Key& key, TensorView gradient, AccessOptions options = {});
+  void push(const Key& key, TensorView gradient, AccessOptions options = {});
+  /// A pull sees this worker's earlier pushes: in kSync, exactly their rounds.
+  Handle pull_async(const Key& key, AccessOptions options = {});
+  TensorView pull(const Key& key, AccessOptions options = {});
+  Handle pushpull_async(const Key& key, TensorView gradient, AccessOptions options = {});
+  TensorView pushpull(const Key& key, TensorView gradient, AccessOptions options = {});
+
+  /// The same on lists, with a handle or a result for each key. clip_norm spans one list.
+  std::vector<Handle> push_async(std::vector<Access> accesses);
+  void push(std::vector<Access> accesses);
+  std::vector<Handle> pull_async(std::vector<Access> accesses);
+  std::vector<TensorView> pull(std::vector<Access> accesses);
+  std::vector<Handle> pushpull_async(std::vector<Access> accesses);
+  std::vector<TensorView> pushpull(std::vector<Access> accesses);
+
+  /// `row_ids` holds integers in any shape and order, and `rows` a row for each. Repeated rows are
+  /// summed. Both are copied before the call returns.
+  Handle row_sparse_push_async(const Key& key, const TensorView& row_ids, const TensorView& rows,
+                               AccessOptions options = {});
+  void row_sparse_push(const Key& key, const TensorView& row_ids, const TensorView& rows,
+                       AccessOptions options = {});
+  PendingRows row_sparse_pull_async(const Key& key, const TensorView& row_ids,
+                                    AccessOptions options = {});
+  Rows row_sparse_pull(const Key& key, const TensorView& row_ids, AccessOptions options = {});
+
+  /// The rate of the key's next update. Like a pull, it follows this worker's pushes.
+  double learning_rate(const Key& key);
+
+  /// Collective, on a folder that all ranks share. The checkpoint there is replaced atomically.
+  void save(const std::string& folder);
+  /// Collective. Restores the optimizer and the checkpoint's keys, making those that are missing.
+  void load(const std::string& folder);
+
+  /// Waits for this worker's operations, after which it holds no round up. Its shard serves until
+  /// every worker has closed. Calling it again does nothing.
+  void close();
+
+  [[nodiscard]] StoreOptions options() const;
+  [[nodiscard]] std::optional<Optimizer> optimizer() const;
+  /// In the order in which they were made.
+  [[nodiscard]] std::vector<KeyDescription> keys() const;
+
+ private:
+  std::unique_ptr<store::Client> client_;
+};
+
+}  // namespace gradwire
