@@ -3,6 +3,7 @@ gradwire_layer(gradwire_common
     compression.cpp
     dtype.cpp
     memory.cpp
+    rank_set.cpp
     tensor.cpp
     text.cpp
   USES fmt::fmt)

@@ -13,3 +13,4 @@ function(gradwire_test name)
 endfunction()
 
 add_subdirectory(common)
+add_subdirectory(scheduler)

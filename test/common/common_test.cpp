@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "common/rank_set.hpp"
 #include "common/wire.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/tensor.hpp"
@@ -40,6 +41,14 @@ TEST(Spelling, UnknownWordsListTheKnownOnes) {
   EXPECT_EQ(parse_dtype(" BFloat16"), DType::kBFloat16);
   EXPECT_THAT([] { parse_reduce_op("mean"); },
               ThrowsMessage<InvalidArgument>(HasSubstr("sum, average, min, max, product")));
+}
+
+TEST(RankSet, JoinsAndSplitsRuns) {
+  RankSet set = RankSet::all(9) - (RankSet::only(3) | RankSet::only(5) | RankSet::only(6));
+  EXPECT_EQ(to_string(set), "ranks 0-2, 4, 7, 8");
+  set.insert(3);
+  EXPECT_THAT(set.ranks(), ElementsAre(0, 1, 2, 3, 4, 7, 8));
+  EXPECT_EQ(to_string(RankSet::all(6) - set), "rank 5");
 }
 
 TEST(Wire, ValuesSurviveAndEveryTruncationIsAnError) {

@@ -1,0 +1,51 @@
+// What a Handle and the coordinator share: whether an operation has ended, and how.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "gradwire/tensor.hpp"
+
+namespace gradwire {
+
+/// The coordinator fills the public fields before it calls finish; others read them after done().
+class Completion {
+ public:
+  using Callback = std::function<void(std::exception_ptr)>;
+
+  TensorView result;
+  std::vector<std::int64_t> received_splits;
+
+  [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
+  [[nodiscard]] const std::exception_ptr& error() const { return error_; }
+
+  /// Only the first call counts. Returns the callbacks, for the caller to run outside its locks.
+  [[nodiscard]] std::vector<Callback> finish(std::exception_ptr error) {
+    const std::lock_guard lock(mutex_);
+    if (done()) return {};
+    error_ = std::move(error);
+    done_.store(true, std::memory_order_release);
+    return std::move(callbacks_);
+  }
+
+  void on_done(Callback callback) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (!done()) return callbacks_.push_back(std::move(callback));
+    }
+    callback(error_);
+  }
+
+ private:
+  std::atomic<bool> done_ = false;
+  std::exception_ptr error_;
+  std::mutex mutex_;
+  std::vector<Callback> callbacks_;
+};
+
+}  // namespace gradwire

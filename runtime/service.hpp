@@ -1,0 +1,105 @@
+// The seam between the coordinator and what it runs: a group's collectives, or a store.
+//
+// A service is a single-threaded state machine that never blocks. Its instances on the ranks share
+// a channel number, and reach each other through it. An exception that leaves a service is fatal
+// to the job.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/rank_set.hpp"
+#include "common/time.hpp"
+#include "common/wire.hpp"
+#include "gradwire/runtime.hpp"
+#include "runtime/completion.hpp"
+#include "scheduler/pacer.hpp"
+
+namespace gradwire {
+
+using Channel = std::uint64_t;
+
+/// How closely a service needs watching when a step has found nothing to do.
+struct Attention {
+  enum Mode : std::uint8_t {
+    kIdle,       // nothing is expected: sleep for `nap`
+    kWaiting,    // an answer may come at any moment: spin briefly, then back off towards `nap`
+    kStreaming,  // the link is draining at a known rate: sleep for `nap` at once
+  };
+  Mode mode = kIdle;
+  Duration nap = std::chrono::milliseconds(20);
+
+  void merge(Attention other) {
+    mode = std::max(mode, other.mode);
+    nap = std::min(nap, other.nap);
+  }
+};
+
+/// The coordinator, as a service sees it. Ranks are those of the whole job.
+class ServiceHost {
+ public:
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual JobShape shape() const = 0;
+  [[nodiscard]] virtual bool shares_host(int peer) const = 0;
+  [[nodiscard]] virtual PaceSettings pace_settings() const = 0;
+  [[nodiscard]] virtual Policy policy() const = 0;
+
+  /// The time at which the current step began.
+  [[nodiscard]] virtual TimePoint now() const = 0;
+
+  /// Starts a message for `channel`; append its body, then post it.
+  [[nodiscard]] static WireWriter message(Channel channel, std::size_t expected_bytes = 128) {
+    WireWriter writer(expected_bytes + sizeof(Channel));
+    writer.fixed(channel);  // eight bytes, which keeps the body aligned for any element type
+    return writer;
+  }
+  /// Sends a message of any length to any rank, this one included. Delivery is reliable, and in
+  /// order between two ranks. A rank drops messages for a channel that it has not opened.
+  virtual void post(int peer, WireWriter message) = 0;
+
+  /// Ends an operation, with an error or with null.
+  virtual void finish(Completion& completion, std::exception_ptr error) = 0;
+
+  /// For the counters of compression and operations. The transport counts the bytes sent.
+  virtual Stats& stats() = 0;
+
+ protected:
+  ~ServiceHost() = default;
+};
+
+class Service {
+ public:
+  virtual ~Service() = default;
+
+  /// `body` lasts only for the call.
+  virtual void on_message(int source, ConstBytes body) = 0;
+
+  /// Does a bounded amount of work, and returns whether there was any.
+  virtual bool step() = 0;
+  [[nodiscard]] virtual Attention attention() const = 0;
+
+  /// Since when the service has been kept waiting by other ranks, if it is. Stall warnings and the
+  /// timeout count from here. Asked a few times a second.
+  [[nodiscard]] virtual std::optional<TimePoint> waiting_since() const = 0;
+  /// Called shortly before describe_wait, which may need to ask other ranks.
+  virtual void investigate() {}
+  /// What is waiting and for which ranks, such as "'w' waits for rank 2".
+  [[nodiscard]] virtual std::string describe_wait() const = 0;
+
+  /// This rank has called Runtime::join, or that call has returned.
+  virtual void on_join(bool /*joined*/) {}
+
+  /// This rank will submit nothing more. The service goes on serving the others.
+  virtual void leave() = 0;
+  /// Whether every rank has left and no work remains, so that the service can be destroyed.
+  [[nodiscard]] virtual bool finished() const = 0;
+
+  /// The job has failed: end every pending operation with `error`. No step follows.
+  virtual void fail(const std::exception_ptr& error) = 0;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,91 @@
+#include "scheduler/pacer.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kKiB = 1024;
+constexpr std::size_t kMiB = kKiB * kKiB;
+
+constexpr double kFirstGuessBytesPerSecond = 125e6;
+constexpr double kMessageSeconds = 0.6e-3;
+constexpr double kWindowSeconds = 2.2e-3;
+constexpr std::size_t kMinMessageBytes = 8 * kKiB;
+constexpr std::size_t kMaxMessageBytes = 512 * kKiB;
+// Up to this size MPI over TCP sends at once. A larger message waits for a handshake, which costs
+// a nap at each end, and so pays only on a link that is too fast for napping.
+constexpr std::size_t kEagerBytes = 63 * kKiB;
+constexpr std::size_t kMaxWindowBytes = 12 * kMiB;
+// A host's slices stay in the L2 cache between being copied and being reduced.
+constexpr std::size_t kHostSliceBytes = 256 * kKiB;
+// Shorter samples would mistake a switch's burst allowance for the link's rate.
+constexpr std::size_t kMinSampleBytes = 512 * kKiB;
+constexpr Duration kShortestNap = 100us;
+constexpr Duration kLongestNap = 2ms;
+
+}  // namespace
+
+Pacer::Pacer(JobShape shape, PaceSettings settings)
+    : shape_(shape),
+      settings_(settings),
+      link_rate_(kFirstGuessBytesPerSecond / shape.local_ranks) {
+  resize();
+}
+
+void Pacer::on_start(TimePoint now) {
+  if (in_flight_++ == 0) counted_until_ = now;
+}
+
+void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
+  const Duration elapsed = now - std::exchange(counted_until_, now);
+  // A small transfer on its own measures latency, not rate.
+  if (--in_flight_ == 0 && link_bytes < kMinMessageBytes) return;
+  sample_time_ += elapsed;
+  sample_bytes_ += link_bytes;
+  if (sample_bytes_ < std::max(kMinSampleBytes, 2 * window_bytes_) || sample_time_ <= 0ns) return;
+
+  // A busy core or a late peer only ever lowers a sample, so the best recent one is the truest.
+  samples_[sample_count_++ % samples_.size()] =
+      static_cast<double>(sample_bytes_) / to_seconds(sample_time_);
+  link_rate_ = *std::max_element(samples_.begin(), samples_.end());
+  sample_time_ = {};
+  sample_bytes_ = 0;
+  resize();
+}
+
+void Pacer::resize() {
+  const auto ranks = static_cast<std::size_t>(shape_.ranks);
+  if (shape_.hosts == 1) {
+    message_bytes_ = kHostSliceBytes;
+    slice_bytes_ = settings_.slice_bytes.value_or(std::max(kHostSliceBytes, ranks * 32 * kKiB));
+    window_bytes_ = settings_.window_bytes.value_or(2 * slice_bytes_);
+    return;
+  }
+  const double peers = shape_.hosts - 1;
+  message_bytes_ = std::clamp(static_cast<std::size_t>(link_rate_ * kMessageSeconds / peers),
+                              kMinMessageBytes, kMaxMessageBytes);
+  if (message_bytes_ < 4 * kEagerBytes) message_bytes_ = std::min(message_bytes_, kEagerBytes);
+
+  // Two ranks swap a small slice whole, in one hop. More ranks cut it up, and take two.
+  const bool one_hop = ranks == 2 && message_bytes_ <= kEagerBytes;
+  slice_bytes_ = settings_.slice_bytes.value_or(message_bytes_ * (one_hop ? 1 : ranks));
+
+  const double seconds = kWindowSeconds + 4 * to_seconds(shape_.latency);
+  const double slice_rate = link_rate_ * static_cast<double>(ranks) / (2 * peers);
+  const auto wanted = static_cast<std::size_t>(slice_rate * seconds * (one_hop ? 1 : 2));
+  window_bytes_ = settings_.window_bytes.value_or(
+      std::max(std::min(wanted, kMaxWindowBytes), 3 * slice_bytes_));
+}
+
+Duration Pacer::nap(std::size_t bytes) const {
+  if (shape_.hosts == 1 || message_bytes_ > kEagerBytes) return {};
+  const Duration drain = from_seconds(static_cast<double>(bytes) / shape_.local_ranks / link_rate_);
+  const Duration nap = std::min(drain / 5, kLongestNap);
+  return nap < kShortestNap ? Duration{} : nap;
+}
+
+}  // namespace gradwire

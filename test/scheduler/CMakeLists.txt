@@ -1,0 +1,1 @@
+gradwire_test(scheduler_test SOURCES scheduler_test.cpp)

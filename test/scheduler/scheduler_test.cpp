@@ -1,0 +1,129 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "scheduler/pacer.hpp"
+#include "scheduler/schedule.hpp"
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::ElementsAre;
+
+constexpr SliceLimits kLimits{.slice_bytes = 128, .fusion_bytes = 128};
+constexpr FusionKey kFloats{1};
+constexpr FusionKey kInts{2};
+
+TEST(SliceQueue, AnUrgentJobOvertakesOneUnderWayUnlessThePolicyIsFifo) {
+  for (const Policy policy : {Policy::kPriority, Policy::kFifo}) {
+    SliceQueue queue(policy);
+    queue.push({.id = 1, .priority = -5, .units = 300});
+    EXPECT_THAT(queue.pop(kLimits).pieces, ElementsAre(Piece{1, 0, 128}));
+    queue.push({.id = 2, .priority = 0, .units = 10});
+    std::vector<JobId> order;
+    while (!queue.empty()) order.push_back(queue.pop(kLimits).pieces.at(0).job);
+    const std::vector<JobId> overtaking = {2, 1, 1};
+    const std::vector<JobId> in_turn = {1, 1, 2};
+    EXPECT_EQ(order, policy == Policy::kFifo ? in_turn : overtaking);
+  }
+}
+
+TEST(SliceQueue, FusesWholeSmallJobsOfOneKind) {
+  SliceQueue queue(Policy::kPriority);
+  queue.push({.id = 1, .units = 50, .fusion_key = kFloats});
+  queue.push({.id = 2, .units = 10, .fusion_key = kInts});
+  queue.push({.id = 3, .units = 100, .fusion_key = kFloats});
+  queue.push({.id = 4, .units = 60, .fusion_key = kFloats});
+  const Slice slice = queue.pop(kLimits);
+  EXPECT_THAT(slice.pieces, ElementsAre(Piece{1, 0, 50}, Piece{4, 0, 60}));
+  EXPECT_EQ(slice.bytes, 110);
+}
+
+TEST(SliceQueue, FusionCanBeTurnedOff) {
+  SliceQueue queue(Policy::kPriority);
+  queue.push({.id = 1, .units = 0, .fusion_key = kFloats});
+  queue.push({.id = 2, .units = 1, .fusion_key = kFloats});
+  EXPECT_THAT(queue.pop({.slice_bytes = 128}).pieces, ElementsAre(Piece{1, 0, 0}));
+}
+
+TEST(SliceQueue, ALowPriorityEndsDespiteAnEndlessStreamOfHighOnes) {
+  SliceQueue queue(Policy::kPriority);
+  queue.push({.id = 0, .priority = INT32_MIN, .units = 256});
+  std::uint64_t served = 0;
+  for (JobId id = 1; id <= 2 * SliceQueue::kOldestEvery; ++id) {
+    queue.push({.id = id, .priority = INT32_MAX, .units = 128});
+    const Piece piece = queue.pop(kLimits).pieces.at(0);
+    if (piece.job == 0) served += piece.units;
+  }
+  EXPECT_EQ(served, 256);
+}
+
+TEST(SliceQueue, OffsetsPassFourGiB) {
+  SliceQueue queue(Policy::kPriority);
+  queue.push({.id = 1, .units = (1ULL << 32) + 5});
+  queue.pop({.slice_bytes = 1ULL << 32});
+  EXPECT_THAT(queue.pop(kLimits).pieces, ElementsAre(Piece{1, 1ULL << 32, 5}));
+}
+
+TEST(Schedule, RanksThatRunAtDifferentSpeedsIssueTheSameSlices) {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    std::vector<Schedule> ranks(3, Schedule(Policy::kPriority));
+    std::vector<std::vector<Slice>> issued(ranks.size());
+    const auto run = [&](std::size_t rank, std::uint64_t most) {
+      for (; most > 0 && ranks[rank].ready(); --most) issued[rank].push_back(ranks[rank].pop());
+    };
+    for (JobId id = 0; id < 40; ++id) {
+      std::uint64_t position = 0;
+      for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+        run(rank, random() % 4);
+        position = std::max(position, ranks[rank].promise(random() % 4));
+        run(rank, random() % 6);
+      }
+      const Job job{.id = id,
+                    .priority = static_cast<int>(random() % 5),
+                    .units = random() % (id % 2 == 0 ? 40 : 1500),
+                    .fusion_key = kFloats};
+      const SliceLimits limits{.slice_bytes = 64 * (1 + random() % 3), .fusion_bytes = 128};
+      for (Schedule& rank : ranks) rank.admit(position, {job}, limits);
+    }
+    for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+      run(rank, UINT64_MAX);
+      EXPECT_TRUE(ranks[rank].empty());
+      ASSERT_EQ(issued[rank], issued[0]) << "seed " << seed;
+    }
+  }
+}
+
+void stream(Pacer& pacer, double bytes_per_second) {
+  TimePoint now;
+  for (int slice = 0; slice < 2000; ++slice) {
+    const std::size_t bytes = pacer.slice_bytes();
+    pacer.on_start(now);
+    now += from_seconds(static_cast<double>(bytes) / bytes_per_second);
+    pacer.on_finish(now, bytes);
+  }
+}
+
+TEST(Pacer, FollowsTheLinkUpAndDown) {
+  Pacer pacer({.ranks = 2, .hosts = 2}, {});
+  stream(pacer, 5e9);
+  EXPECT_NEAR(pacer.link_rate(), 5e9, 5e7);
+  EXPECT_EQ(pacer.nap(pacer.window_bytes()), 0ns);
+  const std::size_t fast_window = pacer.window_bytes();
+  stream(pacer, 12e6);
+  EXPECT_NEAR(pacer.link_rate(), 12e6, 12e4);
+  EXPECT_LT(pacer.window_bytes() * 20, fast_window);
+  EXPECT_GT(pacer.nap(pacer.window_bytes()), 100us);
+}
+
+TEST(Pacer, KeepsWhatTheUserFixed) {
+  Pacer pacer({.ranks = 4, .hosts = 4}, {.slice_bytes = 40000, .window_bytes = 90000});
+  stream(pacer, 5e9);
+  EXPECT_EQ(pacer.slice_bytes(), 40000);
+  EXPECT_EQ(pacer.window_bytes(), 90000);
+}
+
+}  // namespace
+}  // namespace gradwire
