@@ -1,0 +1,106 @@
+"""Collectives for data-parallel training, on any array with the buffer protocol or DLPack.
+
+import gradwire as gw
+
+gw.init()
+total = gw.allreduce(x, name="x")
+"""
+
+from gradwire._core import Compression, __version__
+from gradwire.compression import CompressionSpec, parse_compression
+from gradwire.errors import (
+    Error,
+    InvalidArgument,
+    MismatchError,
+    PeerError,
+    StateError,
+    TimeoutError,
+    TransportError,
+)
+from gradwire.group import Group
+from gradwire.handle import Handle
+from gradwire.job import (
+    abort,
+    cross_rank,
+    cross_size,
+    info,
+    init,
+    is_initialized,
+    local_rank,
+    local_size,
+    new_group,
+    remove_group,
+    shutdown,
+    stats,
+    world,
+)
+
+rank = world.rank
+size = world.size
+allreduce = world.allreduce
+allreduce_async = world.allreduce_async
+broadcast = world.broadcast
+broadcast_async = world.broadcast_async
+allgather = world.allgather
+allgather_async = world.allgather_async
+reduce_scatter = world.reduce_scatter
+reduce_scatter_async = world.reduce_scatter_async
+alltoall = world.alltoall
+alltoall_async = world.alltoall_async
+barrier = world.barrier
+barrier_async = world.barrier_async
+join = world.join
+compression_state = world.compression_state
+load_compression_state = world.load_compression_state
+release_compression_state = world.release_compression_state
+gather_compression_state = world.gather_compression_state
+load_gathered_compression_state = world.load_gathered_compression_state
+
+__all__ = [
+    "Compression",
+    "CompressionSpec",
+    "Error",
+    "Group",
+    "Handle",
+    "InvalidArgument",
+    "MismatchError",
+    "PeerError",
+    "StateError",
+    "TimeoutError",
+    "TransportError",
+    "__version__",
+    "abort",
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_async",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "barrier_async",
+    "broadcast",
+    "broadcast_async",
+    "compression_state",
+    "cross_rank",
+    "cross_size",
+    "gather_compression_state",
+    "info",
+    "init",
+    "is_initialized",
+    "join",
+    "load_compression_state",
+    "load_gathered_compression_state",
+    "local_rank",
+    "local_size",
+    "new_group",
+    "parse_compression",
+    "rank",
+    "reduce_scatter",
+    "reduce_scatter_async",
+    "release_compression_state",
+    "remove_group",
+    "shutdown",
+    "size",
+    "stats",
+    "world",
+]

@@ -1,0 +1,272 @@
+"""The collective operations of a set of ranks.
+
+All of them take these keywords:
+
+- `name`: ranks match operations by name, in any order. Those with no name match by call order.
+- `priority`: higher goes first. Where the ranks differ, the highest wins.
+- `out`: receives the result, and is returned. `out=tensor` works in place.
+"""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradwire import _core, arrays
+from gradwire.compression import CompressionSpec, parse_compression
+from gradwire.errors import InvalidArgument
+from gradwire.handle import Handle
+
+_Array = TypeVar("_Array")
+CompressionState = dict[str, NDArray[np.float32]]
+
+
+class Group:
+    """Some of the job's ranks. The functions of `gradwire` are the methods of the group of all.
+
+    Any thread may call any method. Leave a tensor alone until its operation has ended.
+    """
+
+    def __init__(self, native: _core.Group) -> None:
+        self.native = native
+
+    def rank(self) -> int:
+        """This process's position in ranks(), or -1 if it is not a member."""
+        return self.native.rank()
+
+    def size(self) -> int:
+        """The number of ranks."""
+        return self.native.size()
+
+    def ranks(self) -> list[int]:
+        """The members' ranks in the whole job, ascending."""
+        return self.native.ranks()
+
+    def allreduce(
+        self,
+        tensor: _Array,
+        name: str | None = None,
+        *,
+        op: str = "sum",
+        priority: int = 0,
+        compression: CompressionSpec = None,
+        out: _Array | None = None,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+    ) -> _Array:
+        """Returns postscale * op(prescale * tensor) over the ranks, the same bits on each.
+
+        `op` is "sum", "average", "min", "max" or "product".
+        """
+        if out is None:
+            out = arrays.empty_like(tensor)
+        output = self.native.allreduce(
+            tensor,
+            out,
+            name or "",
+            priority,
+            op,
+            prescale,
+            postscale,
+            parse_compression(compression),
+        )
+        return arrays.wrap(output, tensor) if out is None else out
+
+    def allreduce_async(
+        self,
+        tensor: _Array,
+        name: str | None = None,
+        *,
+        op: str = "sum",
+        priority: int = 0,
+        compression: CompressionSpec = None,
+        out: _Array | None = None,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+    ) -> Handle[_Array]:
+        """Starts allreduce()."""
+        if out is None:
+            out = arrays.empty_like(tensor)
+        codec = parse_compression(compression)
+        native = self.native.allreduce_async(
+            tensor, out, name or "", priority, op, prescale, postscale, codec
+        )
+        return _handle(native, tensor, out)
+
+    def broadcast(
+        self,
+        tensor: _Array,
+        root: int = 0,
+        name: str | None = None,
+        *,
+        priority: int = 0,
+        out: _Array | None = None,
+    ) -> _Array:
+        """Returns the tensor of the rank at position `root`."""
+        return self.broadcast_async(tensor, root, name, priority=priority, out=out).wait()
+
+    def broadcast_async(
+        self,
+        tensor: _Array,
+        root: int = 0,
+        name: str | None = None,
+        *,
+        priority: int = 0,
+        out: _Array | None = None,
+    ) -> Handle[_Array]:
+        """Starts broadcast()."""
+        if out is None:
+            out = arrays.empty_like(tensor)
+        native = self.native.broadcast_async(tensor, out, name or "", priority, root)
+        return _handle(native, tensor, out)
+
+    def allgather(
+        self,
+        tensor: _Array,
+        name: str | None = None,
+        *,
+        priority: int = 0,
+        out: _Array | None = None,
+    ) -> _Array:
+        """Concatenates along the first dimension, which may differ by rank. A scalar is one row."""
+        return self.allgather_async(tensor, name, priority=priority, out=out).wait()
+
+    def allgather_async(
+        self,
+        tensor: _Array,
+        name: str | None = None,
+        *,
+        priority: int = 0,
+        out: _Array | None = None,
+    ) -> Handle[_Array]:
+        """Starts allgather()."""
+        return _handle(self.native.allgather_async(tensor, out, name or "", priority), tensor, out)
+
+    def reduce_scatter(
+        self,
+        tensor: _Array,
+        name: str | None = None,
+        *,
+        op: str = "sum",
+        priority: int = 0,
+        out: _Array | None = None,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+    ) -> _Array:
+        """Reduces, and returns this rank's share of the rows. Lower ranks take the odd ones."""
+        return self.reduce_scatter_async(
+            tensor, name, op=op, priority=priority, out=out, prescale=prescale, postscale=postscale
+        ).wait()
+
+    def reduce_scatter_async(
+        self,
+        tensor: _Array,
+        name: str | None = None,
+        *,
+        op: str = "sum",
+        priority: int = 0,
+        out: _Array | None = None,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+    ) -> Handle[_Array]:
+        """Starts reduce_scatter()."""
+        native = self.native.reduce_scatter_async(
+            tensor, out, name or "", priority, op, prescale, postscale
+        )
+        return _handle(native, tensor, out)
+
+    def alltoall(
+        self,
+        tensor: _Array,
+        splits: Iterable[int] | None = None,
+        name: str | None = None,
+        *,
+        priority: int = 0,
+        out: _Array | None = None,
+    ) -> _Array:
+        """Sends the next splits[r] rows to each rank r (by default, equal shares).
+
+        Returns the rows received, in the order of the ranks.
+        """
+        return self.alltoall_async(tensor, splits, name, priority=priority, out=out).wait()
+
+    def alltoall_async(
+        self,
+        tensor: _Array,
+        splits: Iterable[int] | None = None,
+        name: str | None = None,
+        *,
+        priority: int = 0,
+        out: _Array | None = None,
+    ) -> Handle[_Array]:
+        """Starts alltoall(). The handle also tells how many rows came from each rank."""
+        rows = [] if splits is None else integers("splits", splits)
+        native = self.native.alltoall_async(tensor, out, name or "", priority, rows)
+        return _handle(native, tensor, out)
+
+    def barrier(self) -> None:
+        """Blocks until every rank has called it."""
+        self.native.barrier()
+
+    def barrier_async(self) -> Handle[None]:
+        """Starts barrier()."""
+        return Handle(self.native.barrier_async(), lambda: None)
+
+    def join(self) -> int:
+        """Declares this rank out of data, blocks until every rank has, and returns the last one.
+
+        Meanwhile it adds nothing to the others' operations; an average still divides by size().
+        """
+        return self.native.join()
+
+    def compression_state(self, names: Iterable[str] | None = None) -> CompressionState:
+        """Copies of this rank's residuals, flat: all, or those of `names` that exist."""
+        return _as_numpy(self.native.compression_state(_name_list(names)))
+
+    def load_compression_state(self, state: Mapping[str, Any]) -> None:
+        """Replaces the residuals that `state` names with its float32 arrays; others are kept."""
+        self.native.load_compression_state(state)
+
+    def release_compression_state(self, names: Iterable[str] | None = None) -> None:
+        """Frees all residuals, or those of `names`."""
+        self.native.release_compression_state(_name_list(names))
+
+    def gather_compression_state(
+        self, names: Iterable[str] | None = None
+    ) -> list[CompressionState]:
+        """Collective. Returns every rank's compression_state(names), on every rank."""
+        states = self.native.gather_compression_state(_name_list(names))
+        return [_as_numpy(state) for state in states]
+
+    def load_gathered_compression_state(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Loads what gather_compression_state() returned.
+
+        On as many ranks each takes its own; on another number they are summed and split evenly.
+        """
+        self.native.load_gathered_compression_state(states)
+
+
+def integers(what: str, values: Iterable[int]) -> list[int]:
+    """Reads a list, a range or an integer array."""
+    try:
+        return [operator.index(value) for value in values]
+    except TypeError:
+        raise InvalidArgument(f"{what} must be a sequence of integers, not {values!r}") from None
+
+
+def _handle(native: _core.Handle, tensor: _Array, out: _Array | None) -> Handle[_Array]:
+    if out is None:
+        return Handle(native, lambda: arrays.wrap(native.output(), tensor))
+    return Handle(native, lambda: out)
+
+
+def _name_list(names: Iterable[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _as_numpy(state: Mapping[str, Any]) -> CompressionState:
+    return {name: arrays.wrap(residual) for name, residual in state.items()}

@@ -1,0 +1,183 @@
+"""This process's membership of the job: start-up, shutdown, and what happens at exit."""
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from typing import Any, NoReturn, cast
+
+from gradwire import _core
+from gradwire.errors import InvalidArgument, StateError
+from gradwire.group import Group, integers
+
+
+class _Absent:
+    """Stands where the runtime would be, so that no call pays for a check of its own."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise StateError(self.reason)
+
+
+def _absent(reason: str) -> _core.Runtime:
+    return cast(_core.Runtime, _Absent(reason))
+
+
+_FORKED = "gradwire cannot be used in a process forked from a rank"
+
+#: The group of all ranks. It is the same object before init() and after shutdown().
+world = Group(_absent("gradwire is not initialised: call gradwire.init() first"))
+
+_lock = threading.RLock()
+_callback_thread: threading.Thread | None = None
+_mpi_started = False
+_forked = False
+
+
+def runtime() -> _core.Runtime:
+    """The extension's runtime. Its methods raise StateError outside init() and shutdown()."""
+    return cast(_core.Runtime, world.native)
+
+
+def init(comm: Any = None, **settings: str | float | bool | os.PathLike[str] | None) -> None:
+    """Collective. Joins the job; with no launcher, a job of one rank. A second call does nothing.
+
+    `comm` is an mpi4py communicator, by default all ranks. The settings are the GRADWIRE_*
+    variables in lower case, which they override: `init(slice_bytes="256K", timeout_seconds=60)`.
+    """
+    global _callback_thread, _mpi_started
+    if _forked:
+        raise StateError(_FORKED)
+    with _lock:
+        if is_initialized():
+            return
+        texts = {name: _as_text(value) for name, value in settings.items() if value is not None}
+        world.native = _core.Runtime(texts, _fortran_handle(comm))
+        _mpi_started = True
+        _callback_thread = threading.Thread(
+            target=_core.serve_callbacks, name="gradwire-callbacks", daemon=True
+        )
+        _callback_thread.start()
+
+
+def is_initialized() -> bool:
+    """Whether init() has been called, and shutdown() has not since."""
+    return isinstance(world.native, _core.Runtime)
+
+
+def shutdown() -> None:
+    """Leaves the job, and blocks until the other ranks have too. Exit does this unasked."""
+    global _callback_thread
+    with _lock:
+        if not is_initialized():
+            return
+        leaving, callbacks, _callback_thread = runtime(), _callback_thread, None
+        world.native = _absent("gradwire has been shut down: call gradwire.init() to start again")
+        try:
+            leaving.shutdown()
+        except BaseException as interruption:
+            leaving.abort(f"{type(interruption).__name__} during shutdown")
+            raise
+        finally:
+            _core.stop_callbacks()
+    if callbacks is not None and callbacks is not threading.current_thread():
+        callbacks.join()
+
+
+def abort(reason: str) -> None:
+    """Ends the job: every pending and later call fails on every rank, with `reason`."""
+    runtime().abort(reason)
+
+
+def local_rank() -> int:
+    """This rank's position on its host."""
+    return runtime().local_rank()
+
+
+def local_size() -> int:
+    """The number of ranks on this host."""
+    return runtime().local_size()
+
+
+def cross_rank() -> int:
+    """This rank's position among those, one on each host, that share its local_rank()."""
+    return runtime().cross_rank()
+
+
+def cross_size() -> int:
+    """The number of ranks that share this one's local_rank()."""
+    return runtime().cross_size()
+
+
+def new_group(ranks: Iterable[int]) -> Group:
+    """Collective over the whole job, with the same `ranks` everywhere."""
+    return Group(runtime().new_group(integers("ranks", ranks)))
+
+
+def remove_group(group: Group) -> None:
+    """Collective over the whole job. Waits for the group's pending operations, then frees it."""
+    runtime().remove_group(group.native)
+
+
+def stats() -> dict[str, Any]:
+    """This rank's counters since init(), such as "bytes_sent" and "seconds_blocked"."""
+    return runtime().stats()
+
+
+def info() -> dict[str, Any]:
+    """What the job runs on: "version", "mpi_library", "simd", "hosts", "backends", "settings"."""
+    return runtime().info()
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _fortran_handle(comm: Any) -> int | None:
+    if comm is None:
+        return None
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not isinstance(comm, mpi.Comm):
+        raise InvalidArgument(f"comm must be an mpi4py communicator, not {comm!r}")
+    if comm == mpi.COMM_NULL or comm.Is_inter():
+        raise InvalidArgument("comm must be an intracommunicator that this rank belongs to")
+    return int(comm.py2f())
+
+
+def _uncaught_exception() -> str | None:
+    """Describes the exception that is ending the interpreter, if one is."""
+    # Prompts, debuggers and test runners also set these, for exceptions that they caught.
+    trace = getattr(sys, "last_traceback", None)
+    if trace is None or trace.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return None
+    return "".join(traceback.format_exception_only(sys.last_value)).strip()
+
+
+# Registered on import, so that it runs after the exit handlers of whatever is built on gradwire.
+# mpi4py finalises MPI later still, when the interpreter is gone.
+@atexit.register
+def _leave_at_exit() -> None:
+    exception = _uncaught_exception()
+    if exception is not None and is_initialized():
+        abort(f"uncaught {exception}")
+    shutdown()
+
+
+def _disown_in_child() -> None:
+    global _forked, _lock
+    _lock = threading.RLock()
+    if _mpi_started:
+        _forked = True
+        _core.leak(world.native)  # its threads, locks and MPI state belong to the parent
+        world.native = _absent(_FORKED)
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

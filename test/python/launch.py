@@ -1,0 +1,76 @@
+"""Starts real jobs under mpirun for the tests, and ends those that outstay their time."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+STAGED_PACKAGE = ROOT / "build" / "python"
+
+
+@dataclass
+class Job:
+    returncode: int
+    stdout: str
+    stderr: str
+    seconds: float
+
+    def __str__(self):
+        return f"exit status {self.returncode}\n{self.stdout}\n{self.stderr}"
+
+
+def in_job():
+    """Whether a launcher started this process."""
+    return "OMPI_COMM_WORLD_SIZE" in os.environ or "PMI_SIZE" in os.environ
+
+
+def environment(extra=None):
+    paths = [os.environ.get("PYTHONPATH"), STAGED_PACKAGE, Path(__file__).parent]
+    return {
+        # Open MPI's options go by variable, so that the command line suits any mpirun.
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        **{name: str(value) for name, value in (extra or {}).items()},
+    }
+
+
+def run_python(ranks, *arguments, env=None, timeout=120, check=True):
+    """Runs `python ARGUMENTS` on `ranks` ranks, or with no launcher for None, and returns a Job.
+
+    With `check`, a non-zero exit fails the test. Outlasting `timeout` always does.
+    """
+    launcher = [] if ranks is None else ["mpirun", "-n", str(ranks), "--bind-to", "none"]
+    started = time.monotonic()
+    with subprocess.Popen(
+        [*launcher, sys.executable, *map(str, arguments)],
+        env=environment(env),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # unlike kill(), this lets mpirun end its ranks
+            stdout, stderr = process.communicate(timeout=30)
+            raise AssertionError(f"still running after {timeout} s\n{stdout}\n{stderr}") from None
+    job = Job(process.returncode, stdout, stderr, time.monotonic() - started)
+    assert not check or job.returncode == 0, str(job)
+    return job
+
+
+def run_code(ranks, code, **options):
+    """The same for a program given as indented text."""
+    return run_python(ranks, "-c", textwrap.dedent(code), **options)
