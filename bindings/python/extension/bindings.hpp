@@ -1,0 +1,38 @@
+// The parts of the gradwire._core module, and what they share. _core.pyi describes the module.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <utility>
+
+#include "bindings/python/extension/handover.hpp"
+#include "gradwire/handle.hpp"
+
+namespace gradwire::python {
+
+/// For every call that may block: other Python threads run meanwhile.
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// _core.Handle. A handle keeps its output alive, so dropping one may return a loan.
+class PyHandle {
+ public:
+  explicit PyHandle(Handle handle) : handle_(std::move(handle)) {}
+  PyHandle(PyHandle&&) = default;
+  ~PyHandle() {
+    handle_.reset();
+    release_returned();
+  }
+
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): empty only in the destructor
+  [[nodiscard]] const Handle& get() const { return *handle_; }
+
+ private:
+  std::optional<Handle> handle_;
+};
+
+void bind_handle(nb::module_& module);
+void bind_group(nb::module_& module);
+void bind_runtime(nb::module_& module);
+
+}  // namespace gradwire::python

@@ -1,0 +1,201 @@
+// _core.Group: the collectives, and the codecs and residuals that go with them.
+#include "gradwire/group.hpp"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/python/extension/bindings.hpp"
+#include "bindings/python/extension/tensors.hpp"
+#include "gradwire/error.hpp"
+
+namespace gradwire::python {
+namespace {
+
+using Names = std::optional<std::vector<std::string>>;
+using ArraysByName = std::map<std::string, nb::object>;
+
+// The arguments with which every collective starts.
+struct Call {
+  Call(nb::handle tensor, nb::handle out, std::string name, int priority)
+      : input(import_tensor(tensor)),
+        options{std::move(name), priority, import_out(out, tensor, input)} {}
+
+  ReduceOptions reducing(std::string_view op, double prescale, double postscale,
+                         const Compression* compression = nullptr) {
+    return {.name = std::move(options.name),
+            .priority = options.priority,
+            .out = std::move(options.out),
+            .op = parse_reduce_op(op),
+            .prescale = prescale,
+            .postscale = postscale,
+            .compression = compression == nullptr ? Compression{} : *compression};
+  }
+
+  TensorView input;
+  OpOptions options;
+};
+
+nb::object allreduce(Group& group, nb::handle tensor, nb::handle out, std::string name,
+                     int priority, std::string_view op, double prescale, double postscale,
+                     const Compression* compression) {
+  Call call(tensor, out, std::move(name), priority);
+  TensorView result;
+  {
+    const nb::gil_scoped_release unlocked;
+    result =
+        group.allreduce(std::move(call.input), call.reducing(op, prescale, postscale, compression));
+  }
+  nb::object output = out.is_none() ? export_tensor(result) : nb::none();
+  result.owner.reset();
+  release_returned();
+  return output;
+}
+
+PyHandle allreduce_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
+                         int priority, std::string_view op, double prescale, double postscale,
+                         const Compression* compression) {
+  Call call(tensor, out, std::move(name), priority);
+  return PyHandle(group.allreduce_async(std::move(call.input),
+                                        call.reducing(op, prescale, postscale, compression)));
+}
+
+PyHandle reduce_scatter_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
+                              int priority, std::string_view op, double prescale,
+                              double postscale) {
+  Call call(tensor, out, std::move(name), priority);
+  return PyHandle(
+      group.reduce_scatter_async(std::move(call.input), call.reducing(op, prescale, postscale)));
+}
+
+PyHandle broadcast_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
+                         int priority, int root) {
+  Call call(tensor, out, std::move(name), priority);
+  return PyHandle(group.broadcast_async(std::move(call.input), root, std::move(call.options)));
+}
+
+PyHandle allgather_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
+                         int priority) {
+  Call call(tensor, out, std::move(name), priority);
+  return PyHandle(group.allgather_async(std::move(call.input), std::move(call.options)));
+}
+
+PyHandle alltoall_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
+                        int priority, std::vector<std::int64_t> splits) {
+  Call call(tensor, out, std::move(name), priority);
+  return PyHandle(
+      group.alltoall_async(std::move(call.input), std::move(splits), std::move(call.options)));
+}
+
+ArraysByName export_state(CompressionState state) {
+  ArraysByName arrays;
+  for (auto& [name, residual] : state) {
+    const auto values = std::make_shared<std::vector<float>>(std::move(residual));
+    TensorView tensor = view(*values);
+    tensor.owner = values;
+    arrays.emplace(name, export_tensor(tensor));
+  }
+  return arrays;
+}
+
+CompressionState import_state(const ArraysByName& arrays) {
+  CompressionState state;
+  for (const auto& [name, array] : arrays) {
+    const TensorView tensor = import_tensor(array);
+    if (tensor.dtype != DType::kFloat32 || tensor.device.kind != DeviceKind::kHost) {
+      throw InvalidArgument("the residual of '" + name + "' must be a float32 array on the host");
+    }
+    std::vector<float>& residual = state[name];
+    residual.resize(tensor.count());
+    copy(tensor, reshape(view(residual), tensor.shape));
+  }
+  return state;
+}
+
+template <class Function>
+auto without_gil(Function function) {
+  const nb::gil_scoped_release unlocked;
+  return function();
+}
+
+void bind_residuals(nb::class_<Group>& group) {
+  group
+      .def("compression_state",
+           [](const Group& self, const Names& names) {
+             return export_state(without_gil([&] { return self.compression_state(names); }));
+           })
+      .def("load_compression_state",
+           [](Group& self, const ArraysByName& arrays) {
+             CompressionState state = import_state(arrays);
+             without_gil([&] { self.load_compression_state(std::move(state)); });
+           })
+      .def("release_compression_state", &Group::release_compression_state, WithoutGil())
+      .def("gather_compression_state",
+           [](Group& self, const Names& names) {
+             std::vector<ArraysByName> ranks;
+             for (auto& state : without_gil([&] { return self.gather_compression_state(names); })) {
+               ranks.push_back(export_state(std::move(state)));
+             }
+             return ranks;
+           })
+      .def("load_gathered_compression_state",
+           [](Group& self, const std::vector<ArraysByName>& ranks) {
+             std::vector<CompressionState> states;
+             states.reserve(ranks.size());
+             for (const ArraysByName& arrays : ranks) states.push_back(import_state(arrays));
+             without_gil([&] { self.load_gathered_compression_state(states); });
+           });
+}
+
+void bind_compression(nb::module_& module) {
+  nb::class_<Compression>(module, "Compression", nb::is_final(),
+                          "A codec and its parameter, read from text such as \"topk:0.01\".")
+      .def(
+          "__init__",
+          [](Compression* self, std::string_view spec) {
+            new (self) Compression(Compression::parse(spec));
+          },
+          nb::arg("spec"))
+      .def_prop_ro("enabled", &Compression::enabled)
+      .def_prop_ro("keeps_residual", &Compression::keeps_residual)
+      .def("__str__", [](const Compression& self) { return to_string(self); })
+      .def("__repr__",
+           [](const Compression& self) { return "Compression('" + to_string(self) + "')"; })
+      .def(
+          "__eq__", [](const Compression& self, const Compression& other) { return self == other; },
+          nb::is_operator())
+      .def("__hash__",
+           [](const Compression& self) { return std::hash<std::string>()(to_string(self)); })
+      .def("__reduce__", [](const Compression& self) {
+        return nb::make_tuple(nb::type<Compression>(), nb::make_tuple(to_string(self)));
+      });
+}
+
+}  // namespace
+
+void bind_group(nb::module_& module) {
+  bind_compression(module);
+
+  // None must reach import_tensor, which explains what it wanted instead.
+  const auto any = nb::arg().none();
+  const nb::arg value;
+  nb::class_<Group> group(module, "Group");
+  group.def("rank", &Group::rank)
+      .def("size", &Group::size)
+      .def("ranks", &Group::ranks)
+      .def("allreduce", &allreduce, any, any, value, value, value, value, value, any)
+      .def("allreduce_async", &allreduce_async, any, any, value, value, value, value, value, any)
+      .def("reduce_scatter_async", &reduce_scatter_async, any, any, value, value, value, value,
+           value)
+      .def("broadcast_async", &broadcast_async, any, any, value, value, value)
+      .def("allgather_async", &allgather_async, any, any, value, value)
+      .def("alltoall_async", &alltoall_async, any, any, value, value, value)
+      .def("barrier", &Group::barrier, WithoutGil())
+      .def("barrier_async", [](Group& self) { return PyHandle(self.barrier_async()); })
+      .def("join", &Group::join, WithoutGil());
+  bind_residuals(group);
+}
+
+}  // namespace gradwire::python

@@ -1,0 +1,186 @@
+#include "bindings/python/extension/tensors.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bindings/python/extension/handover.hpp"
+#include "gradwire/error.hpp"
+
+namespace gradwire::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+constexpr std::array<std::pair<DType, Code>, 10> kCodes = {{{DType::kFloat32, Code::Float},
+                                                            {DType::kFloat16, Code::Float},
+                                                            {DType::kBFloat16, Code::Bfloat},
+                                                            {DType::kFloat64, Code::Float},
+                                                            {DType::kInt8, Code::Int},
+                                                            {DType::kUInt8, Code::UInt},
+                                                            {DType::kInt16, Code::Int},
+                                                            {DType::kInt32, Code::Int},
+                                                            {DType::kInt64, Code::Int},
+                                                            {DType::kBool, Code::Bool}}};
+
+nb::dlpack::dtype as_dlpack(const std::pair<DType, Code>& entry) {
+  return {static_cast<std::uint8_t>(entry.second),
+          static_cast<std::uint8_t>(8 * size_of(entry.first)), 1};
+}
+
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+
+[[noreturn]] void refuse_type(nb::handle object) {
+  std::string what = nb::inst_name(object).c_str();
+  if (nb::hasattr(object, "dtype")) what += " of " + text_of(object.attr("dtype"));
+  throw InvalidArgument(
+      "cannot use this " + what +
+      " as a tensor: pass an array with the buffer protocol or DLPack, in native byte order, of "
+      "float16, bfloat16, float32, float64, int8, uint8, int16, int32, int64 or bool");
+}
+
+Device device_of(const nb::ndarray<nb::ro>& array) {
+  switch (array.device_type()) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return {};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      return {DeviceKind::kCuda, array.device_id()};
+    default:
+      throw InvalidArgument("the tensor is on a device (DLPack type " +
+                            std::to_string(array.device_type()) +
+                            ") that is neither the host nor a CUDA GPU: copy it to one of them");
+  }
+}
+
+TensorView view_of(nb::handle object, nb::ndarray<nb::ro> array, nb::object storage = {}) {
+  const auto* entry = std::find_if(kCodes.begin(), kCodes.end(), [&](const auto& candidate) {
+    return as_dlpack(candidate) == array.dtype();
+  });
+  if (entry == kCodes.end()) refuse_type(object);
+
+  TensorView tensor{.data = const_cast<void*>(array.data()),
+                    .dtype = entry->first,
+                    .shape = Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+                    .device = device_of(array)};
+  // Dense tensors, by far the commonest, carry no strides.
+  std::int64_t dense = 1;
+  for (std::size_t i = array.ndim(); i-- > 0; dense *= tensor.shape[i]) {
+    if (tensor.shape[i] != 1 && array.stride(i) != dense) {
+      tensor.strides.assign(array.stride_ptr(), array.stride_ptr() + array.ndim());
+      break;
+    }
+  }
+  tensor.owner = lend(std::move(array), std::move(storage));
+  return tensor;
+}
+
+// PyTorch's own __dlpack__ is slow Python code, and refuses tensors that require a gradient. We
+// reach its exporter by name, and so never build against libtorch.
+class Torch {
+ public:
+  /// Null until the program has imported PyTorch.
+  static const Torch* get() {
+    static const Torch* torch = nullptr;  // guarded by the GIL; outlives the interpreter
+    if (torch == nullptr) {
+      const nb::handle dlpack =
+          PyDict_GetItemString(PyImport_GetModuleDict(), "torch.utils.dlpack");
+      if (dlpack && nb::hasattr(dlpack, "to_dlpack")) torch = new Torch(dlpack);
+    }
+    return torch;
+  }
+
+  [[nodiscard]] bool made(nb::handle object) const {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()));
+  }
+
+  [[nodiscard]] TensorView view(nb::handle tensor) const try {
+    if (is_neg_(tensor).is(Py_True)) {
+      throw InvalidArgument("the tensor is a lazily negated view: pass tensor.resolve_neg()");
+    }
+    auto array = nb::cast<nb::ndarray<nb::ro>>(to_dlpack_(tensor), false);
+    // Assigning to tensor.data swaps a tensor's memory, so holding the tensor is not enough.
+    return view_of(tensor, std::move(array), untyped_storage_(tensor));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    throw InvalidArgument("only a dense tensor with memory of its own can be sent, and this one (" +
+                          text_of(tensor.attr("layout")) + " on " + text_of(tensor.attr("device")) +
+                          ") gave: " + text_of(error.value()));
+  }
+
+ private:
+  explicit Torch(nb::handle dlpack)
+      : tensor_type_(nb::module_::import_("torch").attr("Tensor")),
+        to_dlpack_(dlpack.attr("to_dlpack")),
+        untyped_storage_(tensor_type_.attr("untyped_storage")),
+        is_neg_(tensor_type_.attr("is_neg")) {}
+
+  nb::object tensor_type_;
+  nb::object to_dlpack_;
+  nb::object untyped_storage_;
+  nb::object is_neg_;
+};
+
+// The bfloat16 that ml_dtypes adds to NumPy can be exported by neither protocol.
+bool is_numpy_bfloat16(nb::handle object) {
+  return nb::hasattr(object, "__array_interface__") && nb::hasattr(object, "dtype") &&
+         text_of(object.attr("dtype")) == "bfloat16";
+}
+
+std::optional<TensorView> view_by_protocol(nb::handle object) {
+  if (nb::ndarray<> writable; nb::try_cast(object, writable, false) && writable.is_valid()) {
+    return view_of(object, nb::ndarray<nb::ro>(writable));
+  }
+  if (nb::ndarray<nb::ro> frozen; nb::try_cast(object, frozen, false) && frozen.is_valid()) {
+    TensorView tensor = view_of(object, std::move(frozen));
+    tensor.read_only = true;
+    return tensor;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+TensorView import_tensor(nb::handle object) {
+  release_returned();
+  if (const Torch* torch = Torch::get(); torch != nullptr && torch->made(object)) {
+    return torch->view(object);
+  }
+  std::optional<TensorView> tensor = view_by_protocol(object);
+  if (!tensor && is_numpy_bfloat16(object)) {
+    tensor = view_by_protocol(object.attr("view")("int16"));
+    if (tensor) tensor->dtype = DType::kBFloat16;
+  }
+  if (!tensor) refuse_type(object);
+  return *std::move(tensor);
+}
+
+std::optional<TensorView> import_out(nb::handle out, nb::handle tensor, const TensorView& input) {
+  if (out.is_none()) return std::nullopt;
+  return out.is(tensor) ? input : import_tensor(out);
+}
+
+nb::object export_tensor(const TensorView& tensor) {
+  using Owner = std::shared_ptr<void>;
+  const nb::capsule owner(new Owner(tensor.owner),
+                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  const auto* entry = std::find_if(kCodes.begin(), kCodes.end(), [&](const auto& candidate) {
+    return candidate.first == tensor.dtype;
+  });
+  const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  const bool on_host = tensor.device.kind == DeviceKind::kHost;
+  // Several libraries take a null pointer to mean "allocate for me", even with no elements.
+  static std::max_align_t nothing;
+  return nb::ndarray<nb::array_api>(
+             tensor.data == nullptr && on_host ? &nothing : tensor.data, shape.size(), shape.data(),
+             owner, tensor.strides.empty() ? nullptr : tensor.strides.data(), as_dlpack(*entry),
+             on_host ? nb::device::cpu::value : nb::device::cuda::value, tensor.device.index)
+      .cast();
+}
+
+}  // namespace gradwire::python
