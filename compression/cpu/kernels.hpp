@@ -1,0 +1,79 @@
+// The loops of the CPU codecs that touch every element, each compiled for every SIMD level. They
+// give the bits of the per-element functions under format/.
+#pragma once
+
+#include <array>
+
+#include "compression/cpu/block_io.hpp"
+#include "compression/format/two_bit.hpp"
+
+namespace gradwire {
+
+/// Elements [offset, offset + count) of `gradient`.
+inline Gradient part_of(const Gradient& gradient, std::size_t offset, std::size_t count) {
+  return {gradient.data + offset * size_of(gradient.dtype), gradient.dtype, count,
+          gradient.prescale, gradient.residual == nullptr ? nullptr : gradient.residual + offset};
+}
+
+inline float x_of(const Gradient& gradient, std::size_t index) {
+  return corrected(gradient.residual == nullptr ? 0 : gradient.residual[index], gradient.prescale,
+                   load_float(gradient.dtype, gradient.data, index));
+}
+
+inline void keep_unsent(const Gradient& gradient, std::size_t index, float x, float sent) {
+  if (gradient.residual == nullptr) return;
+  gradient.residual[index] = next_residual(gradient.residual[index], x, sent);
+}
+
+/// Writes the two planes of `run`, and updates its residual.
+void quantize_run(const Gradient& run, float threshold, std::byte* planes);
+
+/// The elements that a codec works on at a time, so that its scratch data stay in the L1 cache.
+inline constexpr std::size_t kTileElements = 2048;
+
+/// The elements of a tile that reach some magnitude.
+struct Picks {
+  std::size_t count = 0;
+  /// The first `count` hold the positions, in order. The kernel scribbles a little past them.
+  std::array<std::uint16_t, kTileElements + 4> positions;
+  /// The x of every element of the tile.
+  alignas(kCacheLineBytes) std::array<float, kTileElements> x;
+};
+
+/// Finds the elements of `tile` whose magnitude_bits are `least_magnitude` or more, and updates
+/// the residual as if nothing were sent.
+void pick(const Gradient& tile, std::uint32_t least_magnitude, Picks& picks);
+
+/// Where a sum goes, and what happens to it on the way.
+struct Destination {
+  std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Finish finish{};
+  /// A type that the finished sum is rounded to before it becomes `dtype`.
+  DType precision = DType::kFloat32;
+};
+
+struct FloatArray {
+  const std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+/// Adds `terms` left to right, in float32.
+void sum_arrays(std::span<const FloatArray> terms, std::size_t count, const Destination& to);
+
+/// Bit planes that begin `stride_bytes` apart.
+struct Planes {
+  const std::byte* data = nullptr;
+  std::size_t count = 0;
+  std::size_t stride_bytes = 0;
+
+  [[nodiscard]] PlaneWord word(std::size_t plane, std::size_t index) const {
+    return load_at<PlaneWord>(data + plane * stride_bytes, index);
+  }
+};
+
+/// Turns `count` levels, in two planes or more, into multiples of `threshold`.
+void dequantize_run(const Planes& planes, std::size_t count, float threshold,
+                    const Destination& to);
+
+}  // namespace gradwire

@@ -1,0 +1,18 @@
+// Finds the largest elements of a gradient, nearly always in one pass over it.
+#pragma once
+
+#include "compression/cpu/entries.hpp"
+
+namespace gradwire {
+
+/// The `k` elements of x with the largest magnitudes, ties to the lower index, without the zeros
+/// among them and with every inf and NaN. Updates the residual as if nothing were sent.
+Entries select_top_k(const Gradient& gradient, std::size_t k);
+
+/// A magnitude that somewhat more than `k` elements of x are very likely to reach, from a sample.
+std::uint32_t estimate_least_magnitude(const Gradient& gradient, std::size_t k);
+
+/// select_top_k from a given estimate. A bad one costs time, and never changes the result.
+Entries select_top_k(const Gradient& gradient, std::size_t k, std::uint32_t estimate);
+
+}  // namespace gradwire
