@@ -1,0 +1,1 @@
+gradwire_test(codec_test SOURCES bad_input_test.cpp codec_test.cpp USES hwy::hwy)
