@@ -1,0 +1,82 @@
+// One collective on one pair of buffers: how gradwire does it, how plain MPI does it, and whether
+// the result is right.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "bench/harness/job.hpp"
+#include "bench/workload/pattern.hpp"
+#include "gradwire/group.hpp"
+
+namespace gradwire::bench {
+
+enum class Collective : std::uint8_t {
+  kAllreduce,
+  kBroadcast,
+  kAllgather,
+  kReduceScatter,
+  kAlltoall,
+};
+
+constexpr bool reduces(Collective collective) {
+  return collective == Collective::kAllreduce || collective == Collective::kReduceScatter;
+}
+
+/// The pieces of Task::count elements that the larger buffer holds.
+constexpr int pieces(Collective collective, int ranks) {
+  return collective == Collective::kAllreduce || collective == Collective::kBroadcast ? 1 : ranks;
+}
+
+struct Task {
+  Collective collective = Collective::kAllreduce;
+  std::string name{};
+  std::size_t count = 0;
+  DType dtype = DType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;
+  int priority = 0;
+  int root = 0;
+  /// For allreduce. A broadcast is always in place, like MPI_Bcast; the others never are.
+  bool in_place = false;
+  /// For allreduce. With a codec, the input is normally distributed.
+  Compression compression{};
+};
+
+class Workload {
+ public:
+  Workload(const Job& job, Task task);
+
+  /// Restores the input, and spoils the output so that a stale result cannot pass a check.
+  void reset();
+
+  Handle start(Group& group);
+  void run(Group& group) { start(group).wait(); }
+
+  /// Plain MPI's dense call on the same buffers. Empty where it has none: for reductions of half
+  /// types, and for counts beyond an int. It stands in for an average with a bare sum.
+  [[nodiscard]] std::function<void()> plain_mpi() const;
+
+  /// Collective. The wrong values, on all ranks, from the one operation since reset(). With a
+  /// residual it expects every earlier operation to have had the same input and group.
+  [[nodiscard]] std::size_t count_wrong() const;
+
+  /// The memory that the buffers take.
+  [[nodiscard]] std::size_t buffer_bytes() const;
+
+ private:
+  [[nodiscard]] std::size_t count_wrong_exact() const;
+  [[nodiscard]] std::size_t count_wrong_compressed() const;
+
+  const Job* job_;
+  Task task_;
+  PatternKey key_;
+  TensorView input_;
+  TensorView output_;
+  /// With a codec, the input as it was before any operation in place.
+  TensorView gradient_;
+  int operations_ = 0;
+};
+
+}  // namespace gradwire::bench
