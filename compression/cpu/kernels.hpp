@@ -36,7 +36,7 @@ struct Picks {
   std::size_t count = 0;
   /// The first `count` hold the positions, in order. The kernel scribbles a little past them.
   std::array<std::uint16_t, kTileElements + 4> positions;
-  /// The x of every element of the tile.
+  /// By position. Only the picked elements' x is certain to be here.
   alignas(kCacheLineBytes) std::array<float, kTileElements> x;
 };
 
@@ -62,15 +62,22 @@ struct FloatArray {
 void sum_arrays(std::span<const FloatArray> terms, std::size_t count, const Destination& to);
 
 /// Bit planes that begin `stride_bytes` apart.
-struct Planes {
-  const std::byte* data = nullptr;
+template <class Byte>
+struct PlanesOf {
+  Byte* data = nullptr;
   std::size_t count = 0;
   std::size_t stride_bytes = 0;
 
-  [[nodiscard]] PlaneWord word(std::size_t plane, std::size_t index) const {
-    return load_at<PlaneWord>(data + plane * stride_bytes, index);
+  [[nodiscard]] Byte* address(std::size_t plane, std::size_t word) const {
+    return data + plane * stride_bytes + word * sizeof(PlaneWord);
   }
 };
+using Planes = PlanesOf<const std::byte>;
+
+/// Adds the levels in `words` words of one or more `terms`, from `first_word` on, and writes them
+/// to the start of `sum`, which has as many planes as any term or more.
+void add_planes(std::span<const Planes> terms, std::size_t first_word, std::size_t words,
+                const PlanesOf<std::byte>& sum);
 
 /// Turns `count` levels, in two planes or more, into multiples of `threshold`.
 void dequantize_run(const Planes& planes, std::size_t count, float threshold,

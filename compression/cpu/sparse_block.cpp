@@ -1,5 +1,7 @@
 #include "compression/cpu/sparse_block.hpp"
 
+#include <algorithm>
+
 #include "compression/format/sparse.hpp"
 
 namespace gradwire {
@@ -20,29 +22,64 @@ bool in_order(const std::byte* positions, std::size_t begin, std::size_t end, st
 
 }  // namespace
 
-std::size_t write_sparse_block(std::span<const Entry> entries, std::size_t offset,
-                               std::size_t count, Bytes block) {
-  if (sparse_form(count, entries.size()) == BlockForm::kFloats) {
-    std::byte* const values = write_header(block, {BlockForm::kFloats}, float_block_bytes(count));
-    std::memset(values, 0, count * sizeof(float));
-    for (const Entry entry : entries) {
-      store_at(values, entry.index - offset, canonical_nan(entry.value));
-    }
-    return float_block_bytes(count);
+SparseWriter::SparseWriter(Bytes block, std::size_t count) : block_(block), count_(count) {
+  require_block(block.size() >= float_block_bytes(count));
+  positions_.reserve(count);  // growing would copy, and fault in fresh pages each time
+  if (sparse_form(count, 0) == BlockForm::kFloats) turn_dense();
+}
+
+void SparseWriter::append(const Picks& picks, std::size_t first) {
+  const std::span<const std::uint16_t> picked(picks.positions.data(), picks.count);
+  const std::size_t before = positions_.size();
+  if (form_ != BlockForm::kFloats &&
+      sparse_form(count_, before + picked.size()) == BlockForm::kFloats) {
+    turn_dense();
+  }
+  if (form_ == BlockForm::kFloats) {
+    std::byte* const values = block_.data() + kBlockHeaderBytes;
+    for (const std::uint16_t i : picked) store_at(values, first + i, canonical_nan(picks.x[i]));
+    return;
   }
 
-  const EntriesLayout layout(count, entries.size());
-  write_header(block, {BlockForm::kEntries, entries.size()}, layout.bytes);
-  std::size_t i = 0;
-  for (std::size_t segment = 0; segment < layout.segments; ++segment) {
-    const std::size_t first = offset + segment * kSegmentElements;
-    for (; i < entries.size() && entries[i].index < first + kSegmentElements; ++i) {
-      const Entry entry = entries[i];
-      store_at(block.data() + layout.values, i, canonical_nan(entry.value));
-      store_at(block.data() + layout.positions, i, static_cast<std::uint16_t>(entry.index - first));
-    }
-    store_at(block.data() + layout.ends, segment, static_cast<std::uint32_t>(i));
+  std::byte* const values = block_.data() + EntriesLayout(count_, 0).values;
+  for (std::size_t i = 0; i < picked.size(); ++i) {
+    store_at(values, before + i, canonical_nan(picks.x[picked[i]]));
   }
+  positions_.insert(positions_.end(), picked.begin(), picked.end());
+  for (std::uint16_t& position : std::span(positions_).subspan(before)) {
+    position += static_cast<std::uint16_t>(first % kSegmentElements);
+  }
+  ends_.resize(first / kSegmentElements + 1, static_cast<std::uint32_t>(before));
+  ends_.back() = static_cast<std::uint32_t>(positions_.size());
+}
+
+void SparseWriter::turn_dense() {
+  std::vector<float> values(positions_.size());
+  if (!values.empty()) {
+    std::memcpy(values.data(), block_.data() + EntriesLayout(count_, 0).values,
+                values.size() * sizeof(float));
+  }
+  std::byte* const dense = block_.data() + kBlockHeaderBytes;
+  std::memset(dense, 0, count_ * sizeof(float));
+  std::size_t entry = 0;
+  for (std::size_t segment = 0; segment < ends_.size(); ++segment) {
+    for (const std::size_t end = ends_[segment]; entry < end; ++entry) {
+      store_at(dense, segment * kSegmentElements + positions_[entry], values[entry]);
+    }
+  }
+  form_ = BlockForm::kFloats;
+}
+
+std::size_t SparseWriter::finish() {
+  if (form_ == BlockForm::kFloats) {
+    write_header(block_, {form_}, float_block_bytes(count_));
+    return float_block_bytes(count_);
+  }
+  const EntriesLayout layout(count_, positions_.size());
+  write_header(block_, {form_, positions_.size()}, layout.bytes);
+  ends_.resize(layout.segments, static_cast<std::uint32_t>(positions_.size()));
+  std::ranges::copy(std::as_bytes(std::span(ends_)), block_.data() + layout.ends);
+  std::ranges::copy(std::as_bytes(std::span(positions_)), block_.data() + layout.positions);
   return layout.bytes;
 }
 

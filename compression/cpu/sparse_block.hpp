@@ -1,14 +1,35 @@
 // Writes and reads the blocks that format/sparse.hpp describes.
 #pragma once
 
-#include "compression/cpu/entries.hpp"
+#include <vector>
+
+#include "compression/cpu/kernels.hpp"
 
 namespace gradwire {
 
-/// Writes the block of elements [offset, offset + count), among which all `entries` lie, in the
-/// shorter form. Returns its length.
-std::size_t write_sparse_block(std::span<const Entry> entries, std::size_t offset,
-                               std::size_t count, Bytes block);
+/// Writes a block from its first element to its last, in whichever form turns out shorter.
+class SparseWriter {
+ public:
+  /// `block` has room for `count` floats and a header.
+  SparseWriter(Bytes block, std::size_t count);
+
+  /// Appends what was picked from the next tile, which begins at element `first`.
+  void append(const Picks& picks, std::size_t first);
+
+  /// Returns the block's length.
+  std::size_t finish();
+
+ private:
+  void turn_dense();
+
+  Bytes block_;
+  std::size_t count_;
+  BlockForm form_ = BlockForm::kEntries;
+  /// Their place in the block is known only at the end. The values go there at once.
+  std::vector<std::uint16_t> positions_;
+  /// For each segment so far, the number of entries in it and before it.
+  std::vector<std::uint32_t> ends_;
+};
 
 /// Reads a block from its first element to its last.
 class SparseReader {

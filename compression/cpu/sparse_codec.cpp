@@ -12,26 +12,43 @@ namespace {
 constexpr double kEntryBits = 48;
 constexpr double kDenseBits = 32;
 
+/// Takes what was picked from `tile`, and is now sent, out of the residual.
+void mark_sent(const Gradient& tile, const Picks& picks) {
+  if (tile.residual == nullptr) return;
+  for (const std::uint16_t i : std::span(picks.positions).first(picks.count)) {
+    keep_unsent(tile, i, picks.x[i], picks.x[i]);
+  }
+}
+
+/// Writes the block of `run`, whose tiles `choose(tile, first, picks)` picks from.
+template <class Choose>
+std::size_t encode_tiles(const Gradient& run, Bytes block, const Choose& choose) {
+  SparseWriter writer(block, run.count);
+  Picks picks;
+  for (std::size_t first = 0; first < run.count; first += kTileElements) {
+    const Gradient tile = part_of(run, first, std::min(kTileElements, run.count - first));
+    choose(tile, first, picks);
+    mark_sent(tile, picks);
+    writer.append(picks, first);
+  }
+  return writer.finish();
+}
+
 class ThresholdEncoder final : public Encoder {
  public:
   ThresholdEncoder(const Gradient& gradient, std::uint32_t least_magnitude)
       : gradient_(gradient), least_magnitude_(least_magnitude) {}
 
   std::size_t encode(std::size_t offset, std::size_t count, Bytes block) override {
-    entries_.clear();
-    for (std::size_t first = offset; first < offset + count; first += kTileElements) {
-      const Gradient tile =
-          part_of(gradient_, first, std::min(kTileElements, offset + count - first));
-      mark_sent(gradient_, gather(tile, first, least_magnitude_, entries_));
-    }
-    return write_sparse_block(entries_, offset, count, block);
+    return encode_tiles(part_of(gradient_, offset, count), block,
+                        [&](const Gradient& tile, std::size_t /*first*/, Picks& picks) {
+                          pick(tile, least_magnitude_, picks);
+                        });
   }
 
  private:
   Gradient gradient_;
   std::uint32_t least_magnitude_;
-  /// Only its capacity lasts from run to run.
-  Entries entries_;
 };
 
 class TopKEncoder final : public Encoder {
@@ -40,17 +57,20 @@ class TopKEncoder final : public Encoder {
       : gradient_(gradient), entries_(select_top_k(gradient, k)) {}
 
   std::size_t encode(std::size_t offset, std::size_t count, Bytes block) override {
-    const std::span<const Entry> run(first_from(offset), first_from(offset + count));
-    mark_sent(gradient_, run);
-    return write_sparse_block(run, offset, count, block);
+    auto next = std::ranges::partition_point(
+        entries_, [&](const Entry entry) { return entry.index < offset; });
+    const auto take_entries = [&](const Gradient& tile, std::size_t first, Picks& picks) {
+      picks.count = 0;
+      for (; next != entries_.end() && next->index < offset + first + tile.count; ++next) {
+        const std::size_t position = next->index - offset - first;
+        picks.positions[picks.count++] = static_cast<std::uint16_t>(position);
+        picks.x[position] = next->value;
+      }
+    };
+    return encode_tiles(part_of(gradient_, offset, count), block, take_entries);
   }
 
  private:
-  [[nodiscard]] Entries::const_iterator first_from(std::size_t index) const {
-    return std::ranges::partition_point(entries_,
-                                        [&](const Entry entry) { return entry.index < index; });
-  }
-
   Gradient gradient_;
   Entries entries_;
 };
@@ -78,19 +98,18 @@ class SparseCodec : public Codec {
   }
 
   [[nodiscard]] std::size_t encode_zeros(std::size_t count, Bytes block) const final {
-    return write_sparse_block({}, 0, count, block);
+    return SparseWriter(block, count).finish();
   }
 
   [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
                                   Bytes merged) const final {
-    std::size_t bytes = 0;
-    for (const ConstBytes block : blocks) bytes += block.size();
-    Entries entries;
-    entries.reserve(std::min(count, bytes / sizeof(float)));
+    SparseWriter writer(merged, count);
+    Picks picks;
     sum_tiles(blocks, count, [&](const Gradient& sum, std::size_t first) {
-      gather(sum, first, kLeastNonzeroMagnitude, entries);
+      pick(sum, kLeastNonzeroMagnitude, picks);
+      writer.append(picks, first);
     });
-    return write_sparse_block(entries, 0, count, merged);
+    return writer.finish();
   }
 
   /// The sums travel back as they are, and decode finishes them.

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <functional>
 
+#include "compression/cpu/kernels.hpp"
 #include "compression/format/sparse.hpp"
 
 namespace gradwire {
@@ -50,9 +51,13 @@ Entries scan(const Gradient& gradient, std::size_t k, std::uint32_t least_magnit
   std::size_t most = 2 * k;
   Entries entries;
   entries.reserve(std::min(gradient.count, most + kTileElements));
+  Picks picks;
   for (std::size_t first = 0; first < gradient.count; first += kTileElements) {
     const std::size_t count = std::min(kTileElements, gradient.count - first);
-    gather(part_of(gradient, first, count), first, least_magnitude, entries);
+    pick(part_of(gradient, first, count), least_magnitude, picks);
+    for (const std::uint16_t i : std::span(picks.positions).first(picks.count)) {
+      entries.push_back({first + i, picks.x[i]});
+    }
     if (entries.size() > most) {
       least_magnitude = keep_top(entries, k);
       most = 2 * entries.size();

@@ -1,9 +1,22 @@
 // Finds the largest elements of a gradient, nearly always in one pass over it.
 #pragma once
 
-#include "compression/cpu/entries.hpp"
+#include <vector>
+
+#include "compression/codec.hpp"
 
 namespace gradwire {
+
+// Padding would make the list a third longer.
+#pragma pack(push, 4)
+struct Entry {
+  std::size_t index;
+  float value;
+};
+#pragma pack(pop)
+
+/// In the order of their indices.
+using Entries = std::vector<Entry>;
 
 /// The `k` elements of x with the largest magnitudes, ties to the lower index, without the zeros
 /// among them and with every inf and NaN. Updates the residual as if nothing were sent.

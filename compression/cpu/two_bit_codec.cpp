@@ -8,77 +8,26 @@
 namespace gradwire {
 namespace {
 
-/// Adds the levels of several blocks, one tile at a time.
-class PlaneSum {
- public:
-  static constexpr std::size_t kTileWords = 64;
-  static constexpr std::size_t kElements = kTileWords * kPlaneWordBits;
-
-  PlaneSum(std::span<const ConstBytes> blocks, std::size_t count) {
-    terms_.reserve(blocks.size());
-    for (const ConstBytes block : blocks) {
-      const BlockHeader header = read_header(block);
-      ranks_ += header.number;
-      require_block(header.form == BlockForm::kPlanes && ranks_ <= kMaxSummedRanks &&
-                    block.size() == two_bit_block_bytes(count, header.number));
-      if (header.number == 0) continue;
-      terms_.push_back(
-          {block.data() + kBlockHeaderBytes, plane_count(header.number), plane_bytes(count)});
-    }
-  }
-
-  [[nodiscard]] std::uint64_t ranks() const { return ranks_; }
-
-  /// The sum of elements [first, first + count), valid until the next call. `first` is a multiple
-  /// of kElements, and `count` is no more than that.
-  Planes tile(std::size_t first, std::size_t count) {
-    const std::size_t first_word = first / kPlaneWordBits;
-    if (terms_.size() == 1) {
-      return {terms_[0].data + first_word * sizeof(PlaneWord), terms_[0].count,
-              terms_[0].stride_bytes};
-    }
-    const std::size_t words = divide_up(count, kPlaneWordBits);
-    const std::size_t planes = plane_count(std::max<std::uint64_t>(ranks_, 1));
-    for (std::size_t p = 0; p < planes; ++p) std::fill_n(sum_[p].begin(), words, 0);
-    std::fill_n(not_finite_.begin(), words, 0);
-    for (const Planes& term : terms_) add(term, first_word, words, planes);
-    for (std::size_t p = 0; p + 1 < planes; ++p) {
-      for (std::size_t w = 0; w < words; ++w) sum_[p][w] &= ~not_finite_[w];
-    }
-    for (std::size_t w = 0; w < words; ++w) sum_[planes - 1][w] |= not_finite_[w];
-    return {reinterpret_cast<const std::byte*>(sum_.data()), planes, sizeof(Row)};
-  }
-
- private:
-  using Row = std::array<PlaneWord, kTileWords>;
-
-  void add(const Planes term, std::size_t first_word, std::size_t words, std::size_t planes) {
-    const std::size_t sign = term.count - 1;
-    Row carry{};
-    Row any_low_bit{};
-    for (std::size_t p = 0; p < sign; ++p) {
-      for (std::size_t w = 0; w < words; ++w) {
-        const PlaneWord bits = term.word(p, first_word + w);
-        any_low_bit[w] |= bits;
-        add_plane(sum_[p][w], bits, carry[w]);
-      }
-    }
-    // The sum is wider than the term, whose sign plane stands for all those above it.
-    for (std::size_t p = sign; p < planes; ++p) {
-      for (std::size_t w = 0; w < words; ++w) {
-        add_plane(sum_[p][w], term.word(sign, first_word + w), carry[w]);
-      }
-    }
-    for (std::size_t w = 0; w < words; ++w) {
-      not_finite_[w] |= term.word(sign, first_word + w) & ~any_low_bit[w];
-    }
-  }
-
-  std::vector<Planes> terms_;
-  std::uint64_t ranks_ = 0;
-  std::array<Row, plane_count(kMaxSummedRanks)> sum_;
-  Row not_finite_;
+/// The blocks that hold anything, checked.
+struct Terms {
+  std::vector<Planes> planes;
+  std::uint64_t ranks = 0;
 };
+
+Terms read_terms(std::span<const ConstBytes> blocks, std::size_t count) {
+  Terms terms;
+  terms.planes.reserve(blocks.size());
+  for (const ConstBytes block : blocks) {
+    const BlockHeader header = read_header(block);
+    terms.ranks += header.number;
+    require_block(header.form == BlockForm::kPlanes && terms.ranks <= kMaxSummedRanks &&
+                  block.size() == two_bit_block_bytes(count, header.number));
+    if (header.number == 0) continue;
+    terms.planes.push_back(
+        {block.data() + kBlockHeaderBytes, plane_count(header.number), plane_bytes(count)});
+  }
+  return terms;
+}
 
 class TwoBitEncoder final : public Encoder {
  public:
@@ -118,16 +67,12 @@ class TwoBitCodec final : public Codec {
 
   [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
                                   Bytes merged) const override {
-    PlaneSum sum(blocks, count);
-    const std::size_t bytes = two_bit_block_bytes(count, sum.ranks());
-    std::byte* const planes = write_header(merged, {BlockForm::kPlanes, sum.ranks()}, bytes);
-    for (std::size_t first = 0; first < count; first += PlaneSum::kElements) {
-      const std::size_t length = std::min(PlaneSum::kElements, count - first);
-      const Planes tile = sum.tile(first, length);
-      for (std::size_t p = 0; p < plane_count(sum.ranks()); ++p) {
-        std::memcpy(planes + p * plane_bytes(count) + plane_bytes(first),
-                    tile.data + p * tile.stride_bytes, plane_bytes(length));
-      }
+    const Terms terms = read_terms(blocks, count);
+    const std::size_t bytes = two_bit_block_bytes(count, terms.ranks);
+    std::byte* const planes = write_header(merged, {BlockForm::kPlanes, terms.ranks}, bytes);
+    if (terms.ranks > 0) {
+      add_planes(terms.planes, 0, divide_up(count, kPlaneWordBits),
+                 {planes, plane_count(terms.ranks), plane_bytes(count)});
     }
     return bytes;
   }
@@ -140,10 +85,22 @@ class TwoBitCodec final : public Codec {
 
   void decode(std::span<const ConstBytes> blocks, std::size_t count, Finish finish, DType dtype,
               std::byte* output) const override {
-    PlaneSum sum(blocks, count);
-    for (std::size_t first = 0; first < count; first += PlaneSum::kElements) {
-      const std::size_t length = std::min(PlaneSum::kElements, count - first);
-      dequantize_run(sum.tile(first, length), length, threshold_,
+    const Terms terms = read_terms(blocks, count);
+    if (terms.planes.empty()) {
+      for (std::size_t i = 0; i < count; ++i) store_float(finished(0, finish), dtype, output, i);
+      return;
+    }
+    if (terms.planes.size() == 1) {
+      return dequantize_run(terms.planes[0], count, threshold_, {output, dtype, finish});
+    }
+    constexpr std::size_t kStrideBytes = plane_bytes(kTileElements);
+    alignas(kCacheLineBytes) std::array<std::byte, kMaxPlanes * kStrideBytes> tile;
+    const std::size_t planes = plane_count(terms.ranks);
+    for (std::size_t first = 0; first < count; first += kTileElements) {
+      const std::size_t length = std::min(kTileElements, count - first);
+      add_planes(terms.planes, first / kPlaneWordBits, divide_up(length, kPlaneWordBits),
+                 {tile.data(), planes, kStrideBytes});
+      dequantize_run({tile.data(), planes, kStrideBytes}, length, threshold_,
                      {output + first * size_of(dtype), dtype, finish});
     }
   }

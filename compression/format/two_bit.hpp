@@ -25,6 +25,8 @@ constexpr std::size_t plane_count(std::uint64_t ranks) {
   return ranks == 0 ? 0 : static_cast<std::size_t>(std::bit_width(ranks)) + 1;
 }
 
+inline constexpr std::size_t kMaxPlanes = plane_count(kMaxSummedRanks);
+
 constexpr std::size_t plane_bytes(std::size_t count) {
   return divide_up(count, kPlaneWordBits) * sizeof(PlaneWord);
 }
@@ -47,17 +49,8 @@ constexpr TwoBits quantize(float x, float threshold) {
   return {};
 }
 
-/// One plane of a ripple-carry addition, for a word of elements at once.
-constexpr void add_plane(PlaneWord& sum, PlaneWord term, PlaneWord& carry) {
-  const PlaneWord either = sum ^ term;
-  const PlaneWord both = sum & term;
-  sum = either ^ carry;
-  carry = both | (either & carry);
-}
-
 /// What the `planes` low bits of `bits` stand for.
 constexpr float dequantize(std::uint32_t bits, std::size_t planes, float threshold) {
-  if (planes == 0) return 0;
   const std::uint32_t sign = 1U << (planes - 1);
   if (bits == sign) return std::bit_cast<float>(kFloatNanBits);
   return static_cast<float>(static_cast<std::int32_t>((bits ^ sign) - sign)) * threshold;

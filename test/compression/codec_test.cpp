@@ -155,7 +155,7 @@ TEST_P(Codecs, MatchTheReferenceAtAnyLengthAlignmentAndCut) {
 
 TEST_P(Codecs, MatchTheReferenceOverSeveralSegments) {
   Random random(5);
-  for (const char* spec : {"2bit", "threshold:2", "topk:0.01"}) {
+  for (const char* spec : {"2bit", "threshold:2", "threshold:0.3", "topk:0.01"}) {
     SCOPED_TRACE(spec);
     Job(random, spec, 2 * kSegmentElements + 3).check_step();
   }
@@ -230,9 +230,11 @@ TEST_P(Codecs, TopKIsExactWhateverItsEstimate) {
     const Gradient input = gradient_of(gradient, residual.data());
     const float estimate = random.among({1e-30F, 0.5F, 1.0F, 3.0F, 50.0F, HUGE_VALF});
     const Entries entries = select_top_k(input, 70, magnitude_bits(estimate));
-    mark_sent(input, entries);
     Values sent(7000);
-    for (const Entry entry : entries) sent[entry.index] = entry.value;
+    for (const Entry entry : entries) {
+      sent[entry.index] = entry.value;
+      if (std::isfinite(entry.value)) residual[entry.index] -= entry.value;
+    }
     ASSERT_THAT(sent, testing::Pointwise(testing::NanSensitiveFloatNear(0), expected)) << round;
     ASSERT_TRUE(same_floats(residual, expected_residual)) << round;
   }
