@@ -1,5 +1,4 @@
-// Reads and writes elements of any type as doubles. It shares no code with the kernels whose
-// results it is used to check.
+// Reads and writes elements of any type as doubles. It is slow and plain, for inputs and checks.
 #pragma once
 
 #include <cstddef>

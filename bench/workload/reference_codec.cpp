@@ -5,14 +5,13 @@
 #include <functional>
 
 #include "bench/workload/elements.hpp"
+#include "compression/format/sparse.hpp"
 
 namespace gradwire::bench {
 namespace {
 
 void keep_largest(std::vector<float>& values, double ratio) {
-  // The nudge keeps 0.07 * 100, which is a hair over 7 in binary, from becoming 8.
-  const auto kept = static_cast<std::ptrdiff_t>(
-      std::ceil(ratio * static_cast<double>(values.size()) * (1 - 1e-15)));
+  const auto kept = static_cast<std::ptrdiff_t>(top_k_count(ratio, values.size()));
   if (kept == 0) return;
   std::vector<float> magnitudes = values;
   for (float& magnitude : magnitudes) magnitude = std::abs(magnitude);
