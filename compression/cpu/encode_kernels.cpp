@@ -101,9 +101,10 @@ HWY_INLINE std::uint16_t* append_positions(PlaneWord word, std::size_t first, st
   return end;
 }
 
-void pick_kernel(const Gradient tile, std::uint32_t least_magnitude, Picks& picks) {
+void pick_kernel(const Gradient tile, std::uint32_t least_magnitude, Picked picked, Picks& picks) {
   const hn::RebindToSigned<Floats> di;
   const auto too_small = hn::Set(di, static_cast<std::int32_t>(least_magnitude - 1));
+  const auto sent_bits = hn::BitCast(kD, hn::Set(di, picked == Picked::kSent ? -1 : 0));
   std::uint16_t* out = picks.positions.data();
   std::size_t first = 0;
   for (; first + kPlaneWordBits <= tile.count; first += kPlaneWordBits) {
@@ -112,18 +113,22 @@ void pick_kernel(const Gradient tile, std::uint32_t least_magnitude, Picks& pick
 #pragma GCC unroll 4
     for (std::size_t bit = 0; bit < kPlaneWordBits; bit += kLanes) {
       const Corrected in(tile, first + bit);
-      in.keep(in.x, tile, first + bit);
-      hn::Store(in.x, kD, picks.x.data() + first + bit);
-      const auto large = hn::Gt(hn::BitCast(di, hn::Abs(in.x)), too_small);
-      word |= bits_of(hn::RebindMask(kD, large)) << bit;
+      const auto large = hn::RebindMask(kD, hn::Gt(hn::BitCast(di, hn::Abs(in.x)), too_small));
+      const auto value = hn::IfThenElseZero(large, in.x);
+      hn::Store(value, kD, picks.x.data() + first + bit);
+      in.keep(hn::Sub(in.x, hn::And(value, sent_bits)), tile, first + bit);
+      word |= bits_of(large) << bit;
     }
     out = append_positions(word, first, out);
   }
   for (std::size_t i = first; i < tile.count; ++i) {
-    const float x = picks.x[i] = x_of(tile, i);
-    keep_unsent(tile, i, x, 0);
-    if (magnitude_bits(x) >= least_magnitude) *out++ = static_cast<std::uint16_t>(i);
+    const float x = x_of(tile, i);
+    const bool large = magnitude_bits(x) >= least_magnitude;
+    picks.x[i] = large ? x : 0;
+    keep_unsent(tile, i, x, picked == Picked::kSent ? picks.x[i] : 0);
+    if (large) *out++ = static_cast<std::uint16_t>(i);
   }
+  picks.elements = tile.count;
   picks.count = static_cast<std::size_t>(out - picks.positions.data());
 }
 
@@ -141,8 +146,8 @@ void quantize_run(const Gradient& run, float threshold, std::byte* planes) {
   HWY_DYNAMIC_DISPATCH(quantize_kernel)(run, threshold, planes);
 }
 
-void pick(const Gradient& tile, std::uint32_t least_magnitude, Picks& picks) {
-  HWY_DYNAMIC_DISPATCH(pick_kernel)(tile, least_magnitude, picks);
+void pick(const Gradient& tile, std::uint32_t least_magnitude, Picked picked, Picks& picks) {
+  HWY_DYNAMIC_DISPATCH(pick_kernel)(tile, least_magnitude, picked, picks);
 }
 
 }  // namespace gradwire

@@ -33,16 +33,23 @@ inline constexpr std::size_t kTileElements = 2048;
 
 /// The elements of a tile that reach some magnitude.
 struct Picks {
+  /// How many elements the tile has, and how many of them were picked.
+  std::size_t elements = 0;
   std::size_t count = 0;
   /// The first `count` hold the positions, in order. The kernel scribbles a little past them.
   std::array<std::uint16_t, kTileElements + 4> positions;
-  /// By position. Only the picked elements' x is certain to be here.
+  /// By position: the x of the picked elements, and +0 for the others.
   alignas(kCacheLineBytes) std::array<float, kTileElements> x;
+
+  [[nodiscard]] std::span<const std::uint16_t> picked() const { return {positions.data(), count}; }
 };
 
+/// Whether picked elements leave the residual at once, or stay in it until some are chosen.
+enum class Picked : bool { kCandidates, kSent };
+
 /// Finds the elements of `tile` whose magnitude_bits are `least_magnitude` or more, and updates
-/// the residual as if nothing were sent.
-void pick(const Gradient& tile, std::uint32_t least_magnitude, Picks& picks);
+/// the residual.
+void pick(const Gradient& tile, std::uint32_t least_magnitude, Picked picked, Picks& picks);
 
 /// Where a sum goes, and what happens to it on the way.
 struct Destination {

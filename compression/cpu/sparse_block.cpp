@@ -20,37 +20,53 @@ bool in_order(const std::byte* positions, std::size_t begin, std::size_t end, st
   return falls == 0 && load_at<std::uint16_t>(positions, end - 1) < limit;
 }
 
+template <class Use>
+void pick_tiles(const Gradient& run, std::uint32_t least_magnitude, const Use& use) {
+  Picks picks;
+  for (std::size_t first = 0; first < run.count; first += kTileElements) {
+    pick(part_of(run, first, std::min(kTileElements, run.count - first)), least_magnitude,
+         Picked::kSent, picks);
+    use(picks);
+  }
+}
+
 }  // namespace
 
 SparseWriter::SparseWriter(Bytes block, std::size_t count) : block_(block), count_(count) {
   require_block(block.size() >= float_block_bytes(count));
   positions_.reserve(count);  // growing would copy, and fault in fresh pages each time
-  if (sparse_form(count, 0) == BlockForm::kFloats) turn_dense();
 }
 
-void SparseWriter::append(const Picks& picks, std::size_t first) {
-  const std::span<const std::uint16_t> picked(picks.positions.data(), picks.count);
-  const std::size_t before = positions_.size();
-  if (form_ != BlockForm::kFloats &&
-      sparse_form(count_, before + picked.size()) == BlockForm::kFloats) {
+void SparseWriter::append(const Picks& picks) {
+  if (form_ == BlockForm::kEntries &&
+      sparse_form(elements_ + picks.elements, entries_ + picks.count) == BlockForm::kFloats) {
     turn_dense();
   }
-  if (form_ == BlockForm::kFloats) {
-    std::byte* const values = block_.data() + kBlockHeaderBytes;
-    for (const std::uint16_t i : picked) store_at(values, first + i, canonical_nan(picks.x[i]));
-    return;
-  }
+  if (form_ == BlockForm::kEntries) return append_entries(picks);
+  const FloatArray tile{reinterpret_cast<const std::byte*>(picks.x.data())};
+  sum_arrays({&tile, 1}, picks.elements, {block_.data() + float_block_bytes(elements_)});
+  elements_ += picks.elements;
+  entries_ += picks.count;
+}
 
-  std::byte* const values = block_.data() + EntriesLayout(count_, 0).values;
+void SparseWriter::append_large(const Gradient& run, std::uint32_t least_magnitude) {
+  pick_tiles(run, least_magnitude, [&](const Picks& picks) { append(picks); });
+}
+
+void SparseWriter::append_entries(const Picks& picks) {
+  const std::span<const std::uint16_t> picked = picks.picked();
+  std::byte* const values =
+      block_.data() + EntriesLayout(count_, entries_).values + entries_ * sizeof(float);
   for (std::size_t i = 0; i < picked.size(); ++i) {
-    store_at(values, before + i, canonical_nan(picks.x[picked[i]]));
+    store_at(values, i, canonical_nan(picks.x[picked[i]]));
   }
   positions_.insert(positions_.end(), picked.begin(), picked.end());
-  for (std::uint16_t& position : std::span(positions_).subspan(before)) {
-    position += static_cast<std::uint16_t>(first % kSegmentElements);
-  }
-  ends_.resize(first / kSegmentElements + 1, static_cast<std::uint32_t>(before));
-  ends_.back() = static_cast<std::uint32_t>(positions_.size());
+  const auto tile_start = static_cast<std::uint16_t>(elements_ % kSegmentElements);
+  for (std::uint16_t& position : std::span(positions_).last(picked.size())) position += tile_start;
+  entries_ += picked.size();
+  ends_.resize(elements_ / kSegmentElements + 1);
+  ends_.back() = static_cast<std::uint32_t>(entries_);
+  elements_ += picks.elements;
 }
 
 void SparseWriter::turn_dense() {
@@ -60,7 +76,7 @@ void SparseWriter::turn_dense() {
                 values.size() * sizeof(float));
   }
   std::byte* const dense = block_.data() + kBlockHeaderBytes;
-  std::memset(dense, 0, count_ * sizeof(float));
+  std::memset(dense, 0, elements_ * sizeof(float));
   std::size_t entry = 0;
   for (std::size_t segment = 0; segment < ends_.size(); ++segment) {
     for (const std::size_t end = ends_[segment]; entry < end; ++entry) {
@@ -70,8 +86,21 @@ void SparseWriter::turn_dense() {
   form_ = BlockForm::kFloats;
 }
 
+void SparseWriter::turn_sparse() {
+  const std::vector<std::byte> dense(block_.data() + kBlockHeaderBytes,
+                                     block_.data() + float_block_bytes(elements_));
+  const Gradient run{dense.data(), DType::kFloat32, elements_};
+  *this = SparseWriter(block_, count_);
+  pick_tiles(run, kLeastNonzeroMagnitude, [&](const Picks& picks) { append_entries(picks); });
+}
+
 std::size_t SparseWriter::finish() {
+  const BlockForm shorter = sparse_form(count_, entries_);
+  if (form_ == BlockForm::kFloats && shorter == BlockForm::kEntries) turn_sparse();
+  if (form_ == BlockForm::kEntries && shorter == BlockForm::kFloats) turn_dense();
   if (form_ == BlockForm::kFloats) {
+    std::fill(block_.data() + float_block_bytes(elements_),
+              block_.data() + float_block_bytes(count_), std::byte{0});
     write_header(block_, {form_}, float_block_bytes(count_));
     return float_block_bytes(count_);
   }

@@ -13,17 +13,26 @@ class SparseWriter {
   /// `block` has room for `count` floats and a header.
   SparseWriter(Bytes block, std::size_t count);
 
-  /// Appends what was picked from the next tile, which begins at element `first`.
-  void append(const Picks& picks, std::size_t first);
+  /// Appends the next tile.
+  void append(const Picks& picks);
 
-  /// Returns the block's length.
+  /// Appends the next tiles: those elements of `run` that reach `least_magnitude` are sent.
+  void append_large(const Gradient& run, std::uint32_t least_magnitude);
+
+  /// Elements that were not appended are zero. Returns the block's length.
   std::size_t finish();
 
  private:
+  void append_entries(const Picks& picks);
   void turn_dense();
+  void turn_sparse();
 
   Bytes block_;
   std::size_t count_;
+  /// The elements that were appended so far, and how many of them are not zero.
+  std::size_t elements_ = 0;
+  std::size_t entries_ = 0;
+  /// A guess from those, until the end. A wrong one costs a conversion.
   BlockForm form_ = BlockForm::kEntries;
   /// Their place in the block is known only at the end. The values go there at once.
   std::vector<std::uint16_t> positions_;

@@ -12,38 +12,15 @@ namespace {
 constexpr double kEntryBits = 48;
 constexpr double kDenseBits = 32;
 
-/// Takes what was picked from `tile`, and is now sent, out of the residual.
-void mark_sent(const Gradient& tile, const Picks& picks) {
-  if (tile.residual == nullptr) return;
-  for (const std::uint16_t i : std::span(picks.positions).first(picks.count)) {
-    keep_unsent(tile, i, picks.x[i], picks.x[i]);
-  }
-}
-
-/// Writes the block of `run`, whose tiles `choose(tile, first, picks)` picks from.
-template <class Choose>
-std::size_t encode_tiles(const Gradient& run, Bytes block, const Choose& choose) {
-  SparseWriter writer(block, run.count);
-  Picks picks;
-  for (std::size_t first = 0; first < run.count; first += kTileElements) {
-    const Gradient tile = part_of(run, first, std::min(kTileElements, run.count - first));
-    choose(tile, first, picks);
-    mark_sent(tile, picks);
-    writer.append(picks, first);
-  }
-  return writer.finish();
-}
-
 class ThresholdEncoder final : public Encoder {
  public:
   ThresholdEncoder(const Gradient& gradient, std::uint32_t least_magnitude)
       : gradient_(gradient), least_magnitude_(least_magnitude) {}
 
   std::size_t encode(std::size_t offset, std::size_t count, Bytes block) override {
-    return encode_tiles(part_of(gradient_, offset, count), block,
-                        [&](const Gradient& tile, std::size_t /*first*/, Picks& picks) {
-                          pick(tile, least_magnitude_, picks);
-                        });
+    SparseWriter writer(block, count);
+    writer.append_large(part_of(gradient_, offset, count), least_magnitude_);
+    return writer.finish();
   }
 
  private:
@@ -59,15 +36,22 @@ class TopKEncoder final : public Encoder {
   std::size_t encode(std::size_t offset, std::size_t count, Bytes block) override {
     auto next = std::ranges::partition_point(
         entries_, [&](const Entry entry) { return entry.index < offset; });
-    const auto take_entries = [&](const Gradient& tile, std::size_t first, Picks& picks) {
+    SparseWriter writer(block, count);
+    Picks picks;
+    std::fill_n(picks.x.begin(), std::min(kTileElements, count), 0.0F);
+    for (std::size_t first = offset; first < offset + count; first += kTileElements) {
+      for (const std::uint16_t position : picks.picked()) picks.x[position] = 0;
+      picks.elements = std::min(kTileElements, offset + count - first);
       picks.count = 0;
-      for (; next != entries_.end() && next->index < offset + first + tile.count; ++next) {
-        const std::size_t position = next->index - offset - first;
-        picks.positions[picks.count++] = static_cast<std::uint16_t>(position);
-        picks.x[position] = next->value;
+      for (; next != entries_.end() && next->index < first + picks.elements; ++next) {
+        const Entry entry = *next;
+        picks.positions[picks.count++] = static_cast<std::uint16_t>(entry.index - first);
+        picks.x[entry.index - first] = entry.value;
+        keep_unsent(gradient_, entry.index, entry.value, entry.value);
       }
-    };
-    return encode_tiles(part_of(gradient_, offset, count), block, take_entries);
+      writer.append(picks);
+    }
+    return writer.finish();
   }
 
  private:
@@ -104,10 +88,8 @@ class SparseCodec : public Codec {
   [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
                                   Bytes merged) const final {
     SparseWriter writer(merged, count);
-    Picks picks;
-    sum_tiles(blocks, count, [&](const Gradient& sum, std::size_t first) {
-      pick(sum, kLeastNonzeroMagnitude, picks);
-      writer.append(picks, first);
+    sum_tiles(blocks, count, [&](const Gradient& sum, std::size_t /*first*/) {
+      writer.append_large(sum, kLeastNonzeroMagnitude);
     });
     return writer.finish();
   }

@@ -54,8 +54,8 @@ Entries scan(const Gradient& gradient, std::size_t k, std::uint32_t least_magnit
   Picks picks;
   for (std::size_t first = 0; first < gradient.count; first += kTileElements) {
     const std::size_t count = std::min(kTileElements, gradient.count - first);
-    pick(part_of(gradient, first, count), least_magnitude, picks);
-    for (const std::uint16_t i : std::span(picks.positions).first(picks.count)) {
+    pick(part_of(gradient, first, count), least_magnitude, Picked::kCandidates, picks);
+    for (const std::uint16_t i : picks.picked()) {
       entries.push_back({first + i, picks.x[i]});
     }
     if (entries.size() > most) {

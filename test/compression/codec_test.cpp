@@ -19,7 +19,7 @@ testing::AssertionResult same_floats(const Values& actual, const Values& expecte
                    DType::kFloat32);
 }
 
-enum class Shape { kNormal, kWithExtremes, kTied, kMostlyZero, kRising, kCount };
+enum class Shape { kNormal, kWithExtremes, kTied, kMostlyZero, kRising, kFalling, kCount };
 
 Values random_values(Random& random, std::size_t count, DType dtype) {
   const auto shape = static_cast<Shape>(random.below(static_cast<std::size_t>(Shape::kCount)));
@@ -30,6 +30,7 @@ Values random_values(Random& random, std::size_t count, DType dtype) {
     if (shape == Shape::kTied) value = std::round(value) / 2;
     if (shape == Shape::kMostlyZero && random.below(300) != 0) value *= 0;
     if (shape == Shape::kRising) value = static_cast<float>(i) / static_cast<float>(count);
+    if (shape == Shape::kFalling && i > count / 3) value /= 100;
     value = reference::round_to(dtype, value);
   }
   return values;
@@ -289,6 +290,21 @@ TEST(SparseBlocks, TakeSixBytesAnEntryAndNeverMoreThanDense) {
     ASSERT_EQ(block.size(), kBlockHeaderBytes + std::min(4 + 6 * entries, 4 * kCount));
     ASSERT_EQ(codec.decode({block}), gradient);
     ASSERT_EQ(codec.conclude({block, block}, 2).size(), block.size());
+  }
+}
+
+TEST(SparseBlocks, TakeTheShorterFormWhereverTheirEntriesLie) {
+  constexpr std::size_t kCount = 2 * kSegmentElements + 5;
+  Blocks codec("threshold:0.5", kCount);
+  for (const std::size_t entries : {kCount / 2, kCount * 2 / 3 - 3, kCount * 2 / 3, kCount - 1}) {
+    Values gradient(kCount);
+    std::iota(gradient.data(), gradient.data() + entries, 1.0F);
+    for (const char* where : {"first", "last"}) {
+      const Block block = codec.encode(gradient);
+      EXPECT_EQ(block.size(), kBlockHeaderBytes + std::min(12 + 6 * entries, 4 * kCount)) << where;
+      EXPECT_TRUE(same_floats(codec.decode({block}), gradient)) << where;
+      std::ranges::reverse(gradient);
+    }
   }
 }
 
