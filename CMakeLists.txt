@@ -24,6 +24,7 @@ add_subdirectory(scheduler)
 add_subdirectory(compression)
 add_subdirectory(collectives)
 add_subdirectory(runtime)
+add_subdirectory(runtime/store)
 add_subdirectory(bindings/python)
 
 if(GRADWIRE_TESTS)

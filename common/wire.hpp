@@ -48,6 +48,13 @@ class WireWriter {
     if (!bytes.empty()) std::memcpy(bytes_.data() + end, bytes.data(), bytes.size());
   }
 
+  /// Appends `bytes` for the caller to fill, before it writes anything else.
+  Bytes extend(std::size_t bytes) {
+    bytes_.resize(bytes_.size() + bytes);
+    return Bytes(bytes_).last(bytes);
+  }
+  void reserve(std::size_t bytes) { bytes_.reserve(bytes); }
+
   [[nodiscard]] ConstBytes bytes() const { return bytes_; }
   std::vector<std::byte> take() { return std::move(bytes_); }
 

@@ -76,10 +76,11 @@ struct AccessOptions {
   std::optional<Compression> compression{};
 };
 
-/// One key's part in a call on a list of keys. A pull has no gradient.
+/// One key's part in a call on a list of keys.
 struct Access {
   Key key;
-  TensorView gradient{};
+  /// A push without one adds nothing to its round. If no worker has one, the key stays as it is.
+  std::optional<TensorView> gradient{};
   AccessOptions options{};
 };
 
@@ -156,8 +157,9 @@ class KVStore {
   void row_sparse_push(const Key& key, const TensorView& row_ids, const TensorView& rows,
                        AccessOptions options = {});
   PendingRows row_sparse_pull_async(const Key& key, const TensorView& row_ids,
-                                    AccessOptions options = {});
-  Rows row_sparse_pull(const Key& key, const TensorView& row_ids, AccessOptions options = {});
+                                    const AccessOptions& options = {});
+  Rows row_sparse_pull(const Key& key, const TensorView& row_ids,
+                       const AccessOptions& options = {});
 
   /// The rate of the key's next update. Like a pull, it follows this worker's pushes.
   double learning_rate(const Key& key);

@@ -1,0 +1,24 @@
+gradwire_layer(gradwire_store
+  SOURCES
+    checkpoint/file.cpp
+    checkpoint/manifest.cpp
+    checkpoint/reader.cpp
+    checkpoint/safetensors.cpp
+    checkpoint/writer.cpp
+    model/key.cpp
+    model/layout.cpp
+    model/optimizer.cpp
+    model/row_init.cpp
+    model/schedule.cpp
+    model/update.cpp
+    service/access.cpp
+    service/meeting.cpp
+    service/norm.cpp
+    service/outbox.cpp
+    service/plan.cpp
+    service/protocol.cpp
+    service/round.cpp
+    service/server.cpp
+    service/store_service.cpp
+    service/worker.cpp
+  USES Boost::headers fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -1,0 +1,54 @@
+// The JSON file that makes a folder a checkpoint. docs/store.md describes its fields.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/store/checkpoint/file.hpp"
+#include "runtime/store/model/key.hpp"
+
+namespace gradwire::store {
+
+inline constexpr std::int64_t kCheckpointVersion = 1;
+
+struct SavedPart {
+  int shard = 0;
+  Part part{};
+};
+
+struct SavedKey {
+  KeyDescription description;
+  Multipliers multipliers{};
+  Progress progress{};
+  /// Together they hold every unit once.
+  std::vector<SavedPart> parts{};
+};
+
+/// The parts of a key with this layout.
+std::vector<SavedPart> saved_parts(const Layout& layout);
+
+struct Manifest {
+  /// Names the subfolder that holds the shards' files. Each save takes a new one.
+  std::int64_t generation = 0;
+  /// One for each rank that saved.
+  std::vector<Fingerprint> shards{};
+  std::optional<Optimizer> optimizer{};
+  std::vector<SavedKey> keys{};
+};
+
+std::string format_manifest(const Manifest& manifest);
+
+/// Throws CheckpointError, which names `path`, for text that is damaged, newer or inconsistent.
+Manifest parse_manifest(std::string_view text, const std::filesystem::path& path);
+
+/// Whether `text` is JSON that some other program wrote.
+bool is_foreign_manifest(std::string_view text);
+
+/// Whether a manifest can hold `text`, which takes valid UTF-8.
+bool fits_manifest(const std::string& text);
+
+}  // namespace gradwire::store

@@ -1,0 +1,86 @@
+#include "runtime/store/checkpoint/safetensors.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+namespace gradwire::store {
+namespace {
+
+using Json = nlohmann::json;
+
+/// The format's own limit.
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
+
+std::string_view format_name(DType dtype) {
+  constexpr std::array<std::string_view, 10> kNames{"F16", "BF16", "F32", "F64", "I8",
+                                                    "U8",  "I16",  "I32", "I64", "BOOL"};
+  return kNames[static_cast<std::size_t>(dtype)];
+}
+
+}  // namespace
+
+Fingerprint write_safetensors(const std::filesystem::path& path, NamedTensors tensors) {
+  // The format allows no gaps, so only this order keeps every tensor aligned.
+  std::stable_sort(tensors.begin(), tensors.end(), [](const auto& left, const auto& right) {
+    return size_of(left.second.dtype) > size_of(right.second.dtype);
+  });
+  Json entries = Json::object();
+  std::uint64_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    entries[name] = {{"dtype", format_name(tensor.dtype)},
+                     {"shape", tensor.shape},
+                     {"data_offsets", {offset, offset + tensor.bytes()}}};
+    offset += tensor.bytes();
+  }
+  std::string header = entries.dump();
+  header.resize(round_up(header.size(), 8), ' ');
+  const std::uint64_t header_bytes = header.size();
+
+  File file(path, File::Mode::kWrite);
+  file.append(std::as_bytes(std::span(&header_bytes, 1)));
+  file.append(std::as_bytes(std::span(header)));
+  for (const auto& [name, tensor] : tensors) {
+    file.append({static_cast<const std::byte*>(tensor.data), tensor.bytes()});
+  }
+  return file.sync();
+}
+
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
+    : file_(path, File::Mode::kRead) {
+  std::uint64_t header_bytes = 0;
+  file_.read(0, std::as_writable_bytes(std::span(&header_bytes, 1)));
+  const std::uint64_t start = sizeof header_bytes + header_bytes;
+  const std::uint64_t size = file_.size();
+  if (header_bytes > kMaxHeaderBytes || start > size) {
+    refuse(path, "is corrupt: its header is too long");
+  }
+  try {
+    const Json header = Json::parse(file_.read_text(sizeof header_bytes, header_bytes));
+    for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {
+      if (name == "__metadata__") continue;
+      const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
+      if (begin > end || end > size - start) {
+        refuse(path, fmt::format("is truncated or corrupt: '{}' lies outside it", name));
+      }
+      entries_[name] = {entry.at("dtype").get<std::string>(), start + begin, start + end};
+    }
+  } catch (const Json::exception& error) {
+    refuse(path, fmt::format("is corrupt: {}", error.what()));
+  }
+}
+
+std::uint64_t SafetensorsFile::locate(const std::string& name, DType dtype,
+                                      std::size_t count) const {
+  const auto found = entries_.find(name);
+  if (found == entries_.end() || found->second.dtype != format_name(dtype) ||
+      found->second.end - found->second.begin != count * size_of(dtype)) {
+    refuse(file_.path(), fmt::format("is corrupt: it lacks '{}', with {} elements of {}", name,
+                                     count, to_string(dtype)));
+  }
+  return found->second.begin;
+}
+
+}  // namespace gradwire::store

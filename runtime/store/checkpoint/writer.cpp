@@ -1,0 +1,135 @@
+#include "runtime/store/checkpoint/writer.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <system_error>
+#include <vector>
+
+#include "runtime/store/checkpoint/safetensors.hpp"
+#include "runtime/store/model/optimizer.hpp"
+
+namespace gradwire::store {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kGenerationPrefix = "generation-";
+
+fs::path generation_path(const fs::path& folder, std::int64_t generation) {
+  return folder / fmt::format("{}{}", kGenerationPrefix, generation);
+}
+
+fs::path draft_path(const fs::path& folder, std::int64_t generation) {
+  return generation_path(folder, generation) / "manifest.draft";
+}
+
+std::vector<std::int64_t> generations_in(const fs::path& folder) {
+  std::vector<std::int64_t> generations;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (!name.starts_with(kGenerationPrefix)) continue;
+    std::uint32_t number = 0;
+    std::from_chars(name.data() + kGenerationPrefix.size(), name.data() + name.size(), number);
+    if (generation_path(folder, number).filename() == name) generations.push_back(number);
+  }
+  return generations;
+}
+
+}  // namespace
+
+fs::path manifest_path(const fs::path& folder) { return folder / "manifest.json"; }
+
+fs::path shard_path(const fs::path& folder, std::int64_t generation, int shard) {
+  return generation_path(folder, generation) / fmt::format("shard-{}.safetensors", shard);
+}
+
+std::string tensor_name(std::size_t n, std::string_view array) {
+  return fmt::format("{}.{}", n, array);
+}
+
+std::int64_t begin_checkpoint(const fs::path& folder) {
+  std::error_code error;
+  if (fs::exists(manifest_path(folder), error)) {
+    const File old(manifest_path(folder), File::Mode::kRead);
+    if (is_foreign_manifest(old.read_text(0, old.size()))) {
+      refuse(old.path(), "belongs to another program: save into another folder");
+    }
+  }
+  std::int64_t generation = 1;
+  for (const std::int64_t old : generations_in(folder)) generation = std::max(generation, old + 1);
+  if (!fs::create_directories(generation_path(folder, generation), error)) {
+    refuse(folder, fmt::format("cannot take a checkpoint: {}",
+                               error ? error.message() : "something else is saving there"));
+  }
+  return generation;
+}
+
+Fingerprint write_shard(const fs::path& file, std::span<const KeySnapshot> keys,
+                        const std::optional<Optimizer>& optimizer) {
+  const auto names = optimizer ? state_names(*optimizer) : std::vector<std::string_view>();
+  NamedTensors tensors;
+  for (std::size_t n = 0; n < keys.size(); ++n) {
+    const auto& [holding, residual] = keys[n];
+    if (residual) tensors.emplace_back(tensor_name(n, kResidualArray), *residual);
+    if (holding.values.shape[0] == 0) continue;
+    tensors.emplace_back(tensor_name(n, kValuesArray), holding.values);
+    for (std::size_t i = 0; i < holding.state.size(); ++i) {
+      tensors.emplace_back(tensor_name(n, names[i]), holding.state[i]);
+    }
+  }
+  std::error_code error;
+  if (!fs::is_directory(file.parent_path(), error)) {
+    refuse(file.parent_path(),
+           "is not there on this host: save into a folder that all ranks share");
+  }
+  return write_safetensors(file, std::move(tensors));
+}
+
+void commit_checkpoint(const fs::path& folder, const Manifest& manifest) {
+  const std::int64_t generation = manifest.generation;
+  try {
+    for (int shard = 0; shard < static_cast<int>(manifest.shards.size()); ++shard) {
+      const File file(shard_path(folder, generation, shard), File::Mode::kRead);
+      if (file.size() != manifest.shards[shard].bytes) {
+        refuse(file.path(), "is not what its rank wrote: save into a folder that all ranks share");
+      }
+    }
+    const std::string text = format_manifest(manifest);
+    File draft(draft_path(folder, generation), File::Mode::kWrite);
+    draft.append(std::as_bytes(std::span(text)));
+    draft.sync();
+    // The files' names must be on the disk before the manifest that points to them.
+    File(generation_path(folder, generation), File::Mode::kRead).sync();
+    File(folder, File::Mode::kRead).sync();
+    std::error_code error;
+    fs::rename(draft.path(), manifest_path(folder), error);
+    if (error) refuse(manifest_path(folder), "cannot be replaced: " + error.message());
+  } catch (const CheckpointError&) {
+    abandon_checkpoint(folder, generation);
+    throw;
+  }
+  // And the new manifest before the old files go.
+  File(folder, File::Mode::kRead).sync();
+  for (const std::int64_t old : generations_in(folder)) {
+    if (old != generation) abandon_checkpoint(folder, old);
+  }
+}
+
+void abandon_checkpoint(const fs::path& folder, std::int64_t generation) {
+  // Only our own files: whatever else somebody put there keeps the subfolder alive.
+  std::error_code ignored;
+  std::vector<fs::path> ours{draft_path(folder, generation)};
+  for (fs::directory_iterator entry(generation_path(folder, generation), ignored);
+       !ignored && entry != fs::directory_iterator(); entry.increment(ignored)) {
+    const std::string name = entry->path().filename();
+    if (name.starts_with("shard-") && name.ends_with(".safetensors")) ours.push_back(entry->path());
+  }
+  for (const fs::path& file : ours) fs::remove(file, ignored);
+  fs::remove(generation_path(folder, generation), ignored);
+}
+
+}  // namespace gradwire::store

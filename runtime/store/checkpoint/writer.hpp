@@ -1,0 +1,44 @@
+// Replaces a folder's checkpoint atomically. The shards write into a fresh subfolder, and nothing
+// refers to it until one rename puts the new manifest in the old one's place.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "runtime/store/checkpoint/manifest.hpp"
+
+namespace gradwire::store {
+
+std::filesystem::path manifest_path(const std::filesystem::path& folder);
+std::filesystem::path shard_path(const std::filesystem::path& folder, std::int64_t generation,
+                                 int shard);
+
+/// The name in a shard's file of one array of the manifest's n-th key.
+std::string tensor_name(std::size_t n, std::string_view array);
+inline constexpr std::string_view kValuesArray = "values";
+inline constexpr std::string_view kResidualArray = "residual";
+
+/// What one rank saves of a key.
+struct KeySnapshot {
+  Holding holding;
+  /// Of the whole key, from this rank's compressed pushes.
+  std::optional<TensorView> residual{};
+};
+
+/// On one rank: makes the folders, and returns the new generation.
+std::int64_t begin_checkpoint(const std::filesystem::path& folder);
+
+/// On every rank.
+Fingerprint write_shard(const std::filesystem::path& file, std::span<const KeySnapshot> keys,
+                        const std::optional<Optimizer>& optimizer);
+
+/// On one rank, once all shards are written. It then removes the other generations.
+void commit_checkpoint(const std::filesystem::path& folder, const Manifest& manifest);
+
+/// On one rank, in place of a commit: removes what the shards wrote, as far as it can.
+void abandon_checkpoint(const std::filesystem::path& folder, std::int64_t generation);
+
+}  // namespace gradwire::store

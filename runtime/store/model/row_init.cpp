@@ -1,0 +1,85 @@
+#include "runtime/store/model/row_init.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <boost/random/normal_distribution.hpp>
+#include <cmath>
+#include <cstring>
+
+#include "common/text.hpp"
+#include "gradwire/error.hpp"
+#include "runtime/store/model/mix.hpp"
+
+namespace gradwire::store {
+namespace {
+
+constexpr std::array<std::string_view, 3> kKindNames{"zeros", "normal", "uniform"};
+
+/// SplitMix64. Unlike the standard engines it costs nothing to seed, which every row does.
+class RowStream {
+ public:
+  using result_type = std::uint64_t;
+
+  RowStream(std::uint64_t seed, std::uint64_t row)
+      : state_(mix_bits(mix_bits(seed + kIncrement) + row)) {}
+
+  static constexpr result_type min() { return 0; }
+  static constexpr result_type max() { return UINT64_MAX; }
+  result_type operator()() { return mix_bits(state_ += kIncrement); }
+
+ private:
+  static constexpr std::uint64_t kIncrement = 0x9e3779b97f4a7c15;
+
+  std::uint64_t state_;
+};
+
+template <class T, class Draw>
+void fill_rows(const Part& part, std::size_t width, std::uint64_t seed, T* values, Draw draw) {
+  for (std::size_t i = 0; i < part.count; ++i) {
+    RowStream stream(seed, part.first + i * part.stride);
+    for (std::size_t column = 0; column < width; ++column) *values++ = static_cast<T>(draw(stream));
+  }
+}
+
+}  // namespace
+
+RowInitializer::RowInitializer(std::string_view spec, std::uint64_t seed) : seed_(seed) {
+  const std::size_t colon = spec.find(':');
+  kind_ = static_cast<Kind>(parse_choice("row initializer", spec.substr(0, colon), kKindNames));
+  const bool has_scale = colon != std::string_view::npos;
+  if (has_scale) scale_ = parse_number(spec.substr(colon + 1)).value_or(-1);
+  if (has_scale == (kind_ == Kind::kZeros) || !std::isfinite(scale_) || scale_ < 0) {
+    throw InvalidArgument(fmt::format(
+        "cannot read the row initializer '{}': write zeros, normal:STD or uniform:A, with a "
+        "number that is not negative",
+        spec));
+  }
+}
+
+void RowInitializer::fill(const Part& part, std::size_t width, DType dtype, std::byte* rows) const {
+  const auto fill_with = [&](auto draw) {
+    if (dtype == DType::kFloat32) {
+      fill_rows(part, width, seed_, reinterpret_cast<float*>(rows), draw);
+    } else {
+      fill_rows(part, width, seed_, reinterpret_cast<double*>(rows), draw);
+    }
+  };
+  if (kind_ == Kind::kZeros) {
+    std::memset(rows, 0, part.count * width * size_of(dtype));
+  } else if (kind_ == Kind::kNormal) {
+    // Boost's ziggurat keeps nothing between draws, and is the same with every standard library.
+    fill_with(boost::random::normal_distribution<double>(0, scale_));
+  } else {
+    fill_with([scale = scale_](RowStream& stream) {
+      return static_cast<double>(static_cast<std::int64_t>(stream())) * 0x1p-63 * scale;
+    });
+  }
+}
+
+std::string RowInitializer::describe() const {
+  if (kind_ == Kind::kZeros) return "zeros";
+  return fmt::format("{}:{}, seed {}", kKindNames[static_cast<std::size_t>(kind_)], scale_, seed_);
+}
+
+}  // namespace gradwire::store

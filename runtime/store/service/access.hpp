@@ -1,0 +1,36 @@
+// Checks a caller's arguments against the key, and turns them into transfers. What is wrong throws
+// InvalidArgument here, before anything has been sent.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "runtime/store/service/worker.hpp"
+
+namespace gradwire::store {
+
+/// Throws unless `tensor` is a well-formed tensor in host memory.
+void require_host_tensor(const Key& key, const TensorView& tensor);
+
+/// Throws unless the key's pushes can be compressed.
+void require_compressible(const KeyInfo& key);
+
+/// An access to all of a key. `options.compression` is the codec in force.
+Transfer whole_transfer(const KeyInfo& key, Verb verb, TensorView input,
+                        const AccessOptions& options, std::size_t fragment_bytes);
+
+/// A push that adds nothing to its round.
+Transfer empty_push_transfer(const KeyInfo& key, const AccessOptions& options);
+
+Transfer row_push_transfer(const KeyInfo& key, const TensorView& row_ids, const TensorView& rows,
+                           const AccessOptions& options, std::size_t fragment_bytes);
+
+/// Returns the sorted, unique ids too.
+std::pair<TensorView, Transfer> row_pull_transfer(const KeyInfo& key, const TensorView& row_ids,
+                                                  const AccessOptions& options,
+                                                  std::size_t fragment_bytes);
+
+/// Its result is a float64 scalar.
+Transfer rate_transfer(const KeyInfo& key);
+
+}  // namespace gradwire::store

@@ -1,0 +1,22 @@
+// Sums the pushes that make one round of one piece, in the order of their ranks.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/store/model/key.hpp"
+#include "runtime/store/service/protocol.hpp"
+
+namespace gradwire::store {
+
+/// Covers the whole piece if any push was dense, and otherwise the rows that were pushed.
+struct RoundSum {
+  std::vector<Run> runs{};
+  Memory buffer{};
+};
+
+/// The sum is in the key's master type. With `may_borrow`, runs may point into the payloads.
+RoundSum sum_round(const KeyInfo& key, const Piece& piece,
+                   std::span<const Request* const> fragments, bool may_borrow);
+
+}  // namespace gradwire::store

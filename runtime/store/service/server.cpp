@@ -1,0 +1,320 @@
+#include "runtime/store/service/server.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "runtime/store/service/plan.hpp"
+
+namespace gradwire::store {
+namespace {
+
+/// Calls visit(offset in the shard's arrays, count) for each run that a request addresses.
+template <class Visit>
+void for_each_run(const KeyInfo& key, const Piece& piece, const Request& request, Visit visit) {
+  if (!request.sparse) return visit(piece.offset + request.first - piece.first, request.count);
+  const std::size_t width = key.row_width();
+  for (const std::size_t row : request.rows) {
+    const RowSpan span(piece, width, row);
+    visit(piece.offset + span.first - piece.first, span.count);
+  }
+}
+
+std::size_t elements_in(const KeyInfo& key, const Piece& piece, const Request& request) {
+  std::size_t elements = 0;
+  for_each_run(key, piece, request, [&](std::size_t, std::size_t count) { elements += count; });
+  return elements;
+}
+
+/// Nothing that another rank sends may reach outside the piece or the payload.
+void check_bounds(const KeyInfo& key, const Piece& piece, const Request& request) {
+  const std::size_t end = piece.first + piece.count;
+  if (!request.sparse) {
+    WireReader::require(request.first >= piece.first && request.first + request.count <= end);
+  } else {
+    WireReader::require(request.verb != Verb::kAssign);
+    WireReader::require(request.rows.empty() ||
+                        (piece.count > 0 && request.rows.front() >= piece.first / key.row_width() &&
+                         request.rows.back() < divide_up(end, key.row_width())));
+  }
+  if (request.compression.enabled()) {
+    WireReader::require(!request.sparse && master_type(key.dtype) == DType::kFloat32);
+    validate(request.compression);
+  } else if (writes(request.verb)) {
+    WireReader::require(request.payload.size() ==
+                        elements_in(key, piece, request) * size_of(key.dtype));
+  }
+}
+
+void write_values(const Holding& holding, const Piece& piece, const Request& request,
+                  WireWriter& writer) {
+  const DType dtype = holding.info->dtype;
+  if (request.sparse) {
+    // Asking for all the rows first lets their cache misses overlap.
+    for_each_run(*holding.info, piece, request, [&](std::size_t offset, std::size_t) {
+      __builtin_prefetch(address(holding.values, offset));
+    });
+  }
+  for_each_run(*holding.info, piece, request, [&](std::size_t offset, std::size_t count) {
+    const std::byte* values = address(holding.values, offset);
+    if (dtype == holding.values.dtype) return writer.raw({values, count * size_of(dtype)});
+    convert(holding.values.dtype, values, dtype, writer.extend(count * size_of(dtype)).data(),
+            count);
+  });
+}
+
+}  // namespace
+
+Server::Server(int rank, StoreOptions options, const Roster& roster, Outbox& outbox)
+    : rank_(rank),
+      options_(options),
+      roster_(roster),
+      outbox_(outbox),
+      tally_(outbox, roster.size()) {}
+
+void Server::install(Holding holding) {
+  if (const std::size_t id = holding.info->id; id < keys_.size()) {
+    keys_[id].holding = std::move(holding);
+    return;
+  }
+  std::vector<ServedPiece> pieces(holding.progress.size());
+  keys_.push_back({std::move(holding), std::move(pieces)});
+}
+
+void Server::truncate(std::size_t id) {
+  while (keys_.size() > id) keys_.pop_back();
+}
+
+void Server::on_request(int worker, Request request) {
+  WireReader::require(request.key < keys_.size());
+  ServedKey& key = keys_[request.key];
+  const KeyInfo& info = *key.holding.info;
+  WireReader::require(request.piece < info.layout.piece_count());
+  const Piece where = info.layout.piece(request.piece);
+  WireReader::require(where.shard == rank_);
+  check_bounds(info, where, request);
+
+  if (request.verb == Verb::kAssign) {
+    const TensorView& values = key.holding.values;
+    convert(info.dtype, request.payload.data(), values.dtype,
+            address(values, where.offset + request.first - where.first), request.count);
+    outbox_.notice(worker, Record::kApplied).number(request.ticket);
+    return;
+  }
+  ServedPiece& piece = key.pieces[where.slot];
+  piece.key = &key;
+  piece.where = where;
+  piece.lanes[worker].append(std::move(request));
+  advance(piece);
+  if (const auto lane = piece.lanes.find(worker); lane != piece.lanes.end()) {
+    lane->second.keep_last();
+  }
+}
+
+void Server::on_norm(const CallNorm& result) {
+  auto waiting = awaiting_norm_.extract(result.call);
+  if (waiting.empty()) return;
+  for (ServedPiece* piece : waiting.mapped()) {
+    const RoundSum sum = *std::exchange(piece->clipping, std::nullopt);
+    if (result.norm) {
+      // The formula of torch.nn.utils.clip_grad_norm_. This order of min lets a NaN through.
+      const double most = optimizer_->clip_norm.value_or(std::numeric_limits<double>::infinity());
+      update(*piece, sum, std::min(most / (*result.norm * optimizer_->rescale_grad + 1e-6), 1.0));
+      release_pushes(*piece, std::nullopt);
+    } else {
+      release_pushes(*piece, Failure{Failure::kCallsDiffer});
+    }
+    advance(*piece);
+  }
+}
+
+void Server::on_roster_change() {
+  for (ServedKey& key : keys_) {
+    for (ServedPiece& piece : key.pieces) advance(piece);
+  }
+}
+
+std::map<std::size_t, RankSet> Server::holdups(int worker) const {
+  std::map<std::size_t, RankSet> found;
+  for (const ServedKey& key : keys_) {
+    for (const ServedPiece& piece : key.pieces) {
+      if (!piece.lanes.contains(worker)) continue;
+      for (int other = 0; other < roster_.size(); ++other) {
+        if (other != worker && holds_up(piece, other, worker)) {
+          found[key.holding.info->id].insert(other);
+        }
+      }
+    }
+  }
+  return found;
+}
+
+void Server::advance(ServedPiece& piece) {
+  while (!piece.clipping && enter_epoch(piece)) {
+    start_replies(piece);
+    if (!(options_.mode == StoreMode::kSync ? run_round(piece) : run_first_push(piece))) return;
+  }
+}
+
+/// Moves on to the oldest epoch that is asked for, unless an older request may still arrive.
+bool Server::enter_epoch(ServedPiece& piece) const {
+  if (piece.lanes.empty()) return false;
+  std::uint64_t epoch = UINT64_MAX;
+  for (const auto& [worker, lane] : piece.lanes) epoch = std::min(epoch, lane.head().epoch);
+  if (epoch > roster_.oldest_epoch()) return false;
+  if (options_.staleness && (epoch != piece.epoch || piece.pushes.empty())) {
+    piece.pushes.assign(roster_.size(), 0);
+  }
+  piece.epoch = epoch;
+  return true;
+}
+
+void Server::start_replies(ServedPiece& piece) {
+  for (auto& [worker, lane] : piece.lanes) {
+    if (!lane.has_read() || lane.head().epoch != piece.epoch) continue;
+    if (options_.staleness && lane.head().verb == Verb::kPull) {
+      const Absent slow = absent(piece, worker);
+      if (slow.lost) {
+        notify_failure(worker, lane.head().ticket, {Failure::kWorkerLost, *slow.lost});
+      } else if (slow.late > 0) {
+        continue;
+      }
+    }
+    lane.begin_reply();
+    outbox_.enqueue(lane.head().priority, 1,
+                    [this, &piece, to = worker](std::size_t) { reply(piece, to); });
+  }
+}
+
+void Server::reply(ServedPiece& piece, int worker) {
+  const Holding& holding = piece.key->holding;
+  Lane& lane = piece.lanes.at(worker);
+  const Request& request = lane.head();
+  const bool rate = request.verb == Verb::kRate;
+  const std::size_t bytes =
+      rate ? sizeof(double)
+           : elements_in(*holding.info, piece.where, request) * size_of(holding.info->dtype);
+
+  WireWriter& writer = outbox_.fragment_to(worker, bytes);
+  writer.choice(Record::kReply);
+  writer.number(request.ticket);
+  writer.number(request.fragment);
+  begin_payload(writer, bytes);
+  if (rate) {
+    writer.fixed(optimizer_ ? holding.rate(*optimizer_, piece.where.slot) : 0.0);
+  } else {
+    write_values(holding, piece.where, request, writer);
+  }
+  lane.pop_read();
+  if (lane.empty()) piece.lanes.erase(worker);
+  advance(piece);
+}
+
+bool Server::run_round(ServedPiece& piece) {
+  const Absent missing = absent(piece, -1);
+  if (missing.late > 0 && !missing.lost) return false;
+  for (const auto& [worker, lane] : piece.lanes) {
+    if (lane.has_push() && lane.head().epoch == piece.epoch) piece.pushers.push_back(worker);
+  }
+  if (piece.pushers.empty()) return false;
+  if (missing.lost) {
+    release_pushes(piece, Failure{Failure::kWorkerLost, *missing.lost});
+    return true;
+  }
+
+  const PushCall call = piece.lanes.at(piece.pushers.front()).head().call;
+  for (const int worker : piece.pushers) {
+    if (!clips() || piece.lanes.at(worker).head().call.id == call.id) continue;
+    release_pushes(piece, Failure{Failure::kCallsDiffer, worker});
+    return true;
+  }
+  if (clips() && call.id != 0) {
+    piece.clipping = sum_pushes(piece, false);
+    tally_.report(call, sum_of_squares(piece.key->holding.values.dtype, piece.clipping->runs));
+    awaiting_norm_[call.id].push_back(&piece);
+    return false;
+  }
+  update(piece, sum_pushes(piece, true), 1);
+  release_pushes(piece, std::nullopt);
+  return true;
+}
+
+bool Server::run_first_push(ServedPiece& piece) {
+  const auto ready = std::find_if(piece.lanes.begin(), piece.lanes.end(), [&](const auto& entry) {
+    return entry.second.has_push() && entry.second.head().epoch == piece.epoch;
+  });
+  if (ready == piece.lanes.end()) return false;
+  piece.pushers = {ready->first};
+  if (options_.staleness) ++piece.pushes[ready->first];
+  update(piece, sum_pushes(piece, true), 1);
+  release_pushes(piece, std::nullopt);
+  return true;
+}
+
+RoundSum Server::sum_pushes(const ServedPiece& piece, bool may_borrow) const {
+  std::vector<const Request*> fragments;
+  for (const int worker : piece.pushers) piece.lanes.at(worker).list_push(fragments);
+  return sum_round(*piece.key->holding.info, piece.where, fragments, may_borrow);
+}
+
+void Server::update(ServedPiece& piece, const RoundSum& sum, double clip_factor) {
+  Holding& holding = piece.key->holding;
+  holding.update(optimizer_, piece.where.slot, sum.runs, clip_factor);
+  Progress& progress = holding.progress[piece.where.slot];
+  if (options_.mode == StoreMode::kSync || ++progress.pushes >= roster_.size()) {
+    ++progress.rounds;
+    progress.pushes = 0;
+  }
+}
+
+void Server::release_pushes(ServedPiece& piece, std::optional<Failure> failure) {
+  for (const int worker : piece.pushers) {
+    Lane& lane = piece.lanes.at(worker);
+    const Request& push = lane.head();
+    if (failure) {
+      // The other pieces of its call must not wait for this one's share of the norm.
+      if (push.call.id != 0) tally_.report(push.call, std::nullopt);
+      notify_failure(worker, push.ticket, *failure);
+    }
+    outbox_.notice(worker, Record::kApplied).number(push.ticket);
+    lane.pop_push();
+    if (lane.empty()) piece.lanes.erase(worker);
+  }
+  piece.pushers.clear();
+}
+
+void Server::notify_failure(int worker, Ticket ticket, Failure failure) {
+  WireWriter& writer = outbox_.notice(worker, Record::kFailed);
+  writer.number(ticket);
+  writer.choice(failure.cause);
+  writer.signed_number(failure.rank);
+}
+
+bool Server::takes_part(const ServedPiece& piece, int worker) const {
+  const auto lane = piece.lanes.find(worker);
+  if (lane != piece.lanes.end()) return lane->second.head().epoch <= piece.epoch;
+  return !roster_[worker].excused(piece.epoch);
+}
+
+bool Server::holds_up(const ServedPiece& piece, int worker, int reader) const {
+  if (!takes_part(piece, worker)) return false;
+  if (options_.mode == StoreMode::kAsync) {
+    return !piece.pushes.empty() &&
+           piece.pushes[reader] - piece.pushes[worker] > *options_.staleness;
+  }
+  const auto lane = piece.lanes.find(worker);
+  return lane == piece.lanes.end() || !lane->second.has_push();
+}
+
+Server::Absent Server::absent(const ServedPiece& piece, int reader) const {
+  Absent found;
+  for (int worker = 0; worker < roster_.size(); ++worker) {
+    if (!holds_up(piece, worker, reader)) continue;
+    ++found.late;
+    if (roster_[worker].state == Standing::kLost && !piece.lanes.contains(worker)) {
+      found.lost = worker;
+    }
+  }
+  return found;
+}
+
+}  // namespace gradwire::store

@@ -1,0 +1,204 @@
+#include "runtime/store/service/store_service.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace gradwire::store {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Four fit a message that MPI sends over TCP without a handshake.
+constexpr std::size_t kFragmentBytesBetweenHosts = 15 * 1024 + 512;
+constexpr std::size_t kFragmentBytesInHost = 4 * kFragmentBytesBetweenHosts;
+
+/// Another rank may ask a shard at any time, so even an idle one looks for messages this often.
+constexpr Duration kIdleNap = 2ms;
+/// And this often while requests keep coming: each nap delays a reply or an acknowledgement.
+constexpr Duration kAlertNap = 200us;
+constexpr Duration kAlertFor = 100ms;
+
+constexpr std::size_t kWaitsNamed = 5;
+
+std::string_view noun(Verb verb) {
+  constexpr std::array<std::string_view, 5> kNouns{"push", "pushpull", "pull", "learning_rate",
+                                                   "init"};
+  return kNouns[static_cast<std::size_t>(verb)];
+}
+
+}  // namespace
+
+StoreService::StoreService(ServiceHost& host, Channel channel, StoreOptions options)
+    : host_(host),
+      roster_(host.shape().ranks),
+      outbox_(host, channel),
+      worker_(host, outbox_),
+      server_(host.rank(), options, roster_, outbox_),
+      meetings_(host, roster_, outbox_) {}
+
+void StoreService::install(Holding holding) {
+  if (holding.info->id == keys_) {
+    worker_.add_key(holding.info);
+    ++keys_;
+  }
+  server_.install(std::move(holding));
+}
+
+void StoreService::truncate(std::size_t id) {
+  worker_.truncate(id);
+  server_.truncate(id);
+  keys_ = std::min(keys_, id);
+}
+
+void StoreService::submit(std::vector<Transfer> transfers) {
+  if (worker_.has_left()) throw StateError(kClosedMessage);
+  if (paused_) return paused_->push_back(std::move(transfers));
+  worker_.submit(std::move(transfers), server_.clips());
+}
+
+void StoreService::resume() {
+  if (worker_.has_left()) fail_paused(std::make_exception_ptr(StateError(kClosedMessage)));
+  if (auto calls = std::exchange(paused_, std::nullopt)) {
+    for (std::vector<Transfer>& call : *calls) submit(std::move(call));
+  }
+}
+
+void StoreService::attend(std::shared_ptr<Meeting> meeting) {
+  if (worker_.has_left()) throw StateError(kClosedMessage);
+  meetings_.attend(std::move(meeting), worker_.standing().epoch);
+}
+
+std::size_t StoreService::fragment_bytes() const {
+  return host_.pace_settings().slice_bytes.value_or(
+      host_.shape().hosts == 1 ? kFragmentBytesInHost : kFragmentBytesBetweenHosts);
+}
+
+void StoreService::on_message(int source, ConstBytes body) {
+  last_message_ = host_.now();
+  for (WireReader reader(body); !reader.rest().empty();) on_record(source, reader);
+}
+
+void StoreService::on_record(int source, WireReader& reader) {
+  switch (reader.choice(Record::kAnswer)) {
+    case Record::kAckRequest:
+      return outbox_.on_ack_request(source);
+    case Record::kAck:
+      return outbox_.on_ack(source, reader.number());
+    case Record::kRequest:
+      return server_.on_request(source, read_request(reader));
+    case Record::kApplied:
+      return worker_.on_applied(reader.number());
+    case Record::kFailed:
+      return worker_.on_failed(reader);
+    case Record::kReply:
+      return worker_.on_reply(reader);
+    case Record::kStanding:
+      roster_.update(source, Standing::read(reader));
+      server_.on_roster_change();
+      return meetings_.check();
+    case Record::kSquares:
+      return server_.on_squares(source, reader);
+    case Record::kNorm:
+      return server_.on_norm(CallNorm::read(reader));
+    case Record::kMeeting:
+      return meetings_.on_word(source, reader);
+    case Record::kInquiry:
+      return answer(source);
+    case Record::kAnswer:
+      return on_answer(source, reader);
+  }
+}
+
+bool StoreService::step() {
+  const bool settled = worker_.step();
+  return outbox_.step() || settled;
+}
+
+Attention StoreService::attention() const {
+  const std::optional<Duration> drain = outbox_.nap();
+  if (drain > Duration::zero()) return {Attention::kStreaming, *drain};
+  if (drain || worker_.busy() || meetings_.waiting_since()) return {Attention::kWaiting, kAlertNap};
+  const bool alert = last_message_ && host_.now() - *last_message_ < kAlertFor;
+  return {Attention::kIdle, alert ? kAlertNap : kIdleNap};
+}
+
+std::optional<TimePoint> StoreService::waiting_since() const {
+  std::optional<TimePoint> oldest = meetings_.waiting_since();
+  for (const Worker::Wait& wait : worker_.waits()) {
+    oldest = std::min(oldest.value_or(wait.since), wait.since);
+  }
+  return oldest;
+}
+
+// A worker sees only that a shard has not replied. The shard knows whose push it lacks.
+void StoreService::investigate() {
+  findings_.emplace();
+  for (int shard = 0; shard < roster_.size(); ++shard) outbox_.notice(shard, Record::kInquiry);
+}
+
+void StoreService::answer(int worker) {
+  const auto holdups = server_.holdups(worker);
+  const RankSet silent = outbox_.silent_peers();
+  WireWriter& writer = outbox_.notice(worker, Record::kAnswer);
+  silent.write(writer);
+  writer.number(holdups.size());
+  for (const auto& [key, ranks] : holdups) {
+    writer.number(key);
+    ranks.write(writer);
+  }
+}
+
+void StoreService::on_answer(int shard, WireReader& reader) {
+  WireReader::require(findings_.has_value());
+  findings_->answered.insert(shard);
+  findings_->silent |= RankSet::read(reader, roster_.size());
+  for (std::size_t left = reader.length(); left > 0; --left) {
+    RankSet& ranks = findings_->holdups[reader.number()];
+    ranks |= RankSet::read(reader, roster_.size());
+  }
+}
+
+std::string StoreService::describe_wait() const {
+  std::vector<std::string> clauses;
+  if (meetings_.waiting_since()) clauses.push_back(meetings_.describe_wait());
+  const Findings findings = findings_.value_or(Findings{RankSet::all(roster_.size()), {}, {}});
+  std::vector<Worker::Wait> waits = worker_.waits();
+  // The others may only be waiting behind these.
+  std::stable_partition(waits.begin(), waits.end(), [&](const Worker::Wait& wait) {
+    return findings.holdups.contains(wait.key->id);
+  });
+  for (const Worker::Wait& wait : std::span(waits).first(std::min(waits.size(), kWaitsNamed))) {
+    const auto holdup = findings.holdups.find(wait.key->id);
+    clauses.push_back(
+        fmt::format("the store's {} of {} waits for {}", noun(wait.verb), to_string(wait.key->key),
+                    holdup == findings.holdups.end() ? "its shards"
+                                                     : "a push from " + to_string(holdup->second)));
+  }
+  if (waits.size() > kWaitsNamed) {
+    clauses.push_back(fmt::format("{} more keys wait", waits.size() - kWaitsNamed));
+  }
+  const RankSet silent = findings.silent | (RankSet::all(roster_.size()) - findings.answered);
+  if (!silent.empty()) clauses.push_back("no answer comes from " + to_string(silent));
+  return fmt::format("{}", fmt::join(clauses, "; "));
+}
+
+void StoreService::on_join(bool joined) {
+  if (joined) worker_.join();
+}
+
+void StoreService::fail(const std::exception_ptr& error) {
+  worker_.fail(error);
+  meetings_.fail(error);
+  fail_paused(error);
+}
+
+void StoreService::fail_paused(const std::exception_ptr& error) {
+  if (!paused_) return;
+  for (const std::vector<Transfer>& call : std::exchange(*paused_, {})) {
+    for (const Transfer& transfer : call) host_.finish(*transfer.completion, error);
+  }
+}
+
+}  // namespace gradwire::store

@@ -1,0 +1,75 @@
+// One rank's store, as the coordinator runs it: a worker and a shard that share one outbox.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/service.hpp"
+#include "runtime/store/service/meeting.hpp"
+#include "runtime/store/service/server.hpp"
+#include "runtime/store/service/worker.hpp"
+
+namespace gradwire::store {
+
+inline constexpr const char* kClosedMessage =
+    "this rank has left the store: it was closed, or a collective call on it was interrupted";
+
+class StoreService final : public Service {
+ public:
+  StoreService(ServiceHost& host, Channel channel, StoreOptions options);
+
+  /// Adds the key with the next id, or replaces what the shard holds of an older one.
+  void install(Holding holding);
+  /// Forgets the keys from `id` on, which nobody has used.
+  void truncate(std::size_t id);
+  /// The accesses of one call. Throws StateError once the worker has left.
+  void submit(std::vector<Transfer> transfers);
+  /// Keeps what other threads submit during a collective call out of its way.
+  void pause() { paused_.emplace(); }
+  void resume();
+  void attend(std::shared_ptr<Meeting> meeting);
+  Worker& worker() { return worker_; }
+  Server& server() { return server_; }
+
+  /// The size of a dense key's pieces and of a table's fragments. It is the same on every rank.
+  [[nodiscard]] std::size_t fragment_bytes() const;
+
+  void on_message(int source, ConstBytes body) override;
+  bool step() override;
+  [[nodiscard]] Attention attention() const override;
+  [[nodiscard]] std::optional<TimePoint> waiting_since() const override;
+  void investigate() override;
+  [[nodiscard]] std::string describe_wait() const override;
+  void on_join(bool joined) override;
+  void leave() override { worker_.leave(Standing::kLost); }
+  [[nodiscard]] bool finished() const override { return roster_.all_drained() && outbox_.idle(); }
+  void fail(const std::exception_ptr& error) override;
+
+ private:
+  /// What the shards have said since the last inquiry.
+  struct Findings {
+    RankSet answered;
+    RankSet silent;
+    std::map<std::size_t, RankSet> holdups;
+  };
+
+  void fail_paused(const std::exception_ptr& error);
+  void on_record(int source, WireReader& reader);
+  void answer(int worker);
+  void on_answer(int shard, WireReader& reader);
+
+  ServiceHost& host_;
+  Roster roster_;
+  Outbox outbox_;
+  Worker worker_;
+  Server server_;
+  Meetings meetings_;
+  std::size_t keys_ = 0;
+  std::optional<std::vector<std::vector<Transfer>>> paused_;
+  std::optional<Findings> findings_;
+  std::optional<TimePoint> last_message_;
+};
+
+}  // namespace gradwire::store

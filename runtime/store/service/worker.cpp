@@ -1,0 +1,330 @@
+#include "runtime/store/service/worker.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/store/model/mix.hpp"
+
+namespace gradwire::store {
+namespace {
+
+/// About what a shard spends on queueing a fragment, beside its payload.
+constexpr std::size_t kQueuedFragmentBytes = 320;
+
+std::exception_ptr error_for(const KeyInfo& key, Failure failure) {
+  if (failure.cause == Failure::kWorkerLost) {
+    return std::make_exception_ptr(PeerError(fmt::format(
+        "the store's key {} needs a push from rank {}, which has left without closing the store: a "
+        "worker that runs out of data must call close or join",
+        to_string(key.key), failure.rank)));
+  }
+  return std::make_exception_ptr(MismatchError(fmt::format(
+      "a round of the store's key {} was dropped, because {} pushed it in a call on other keys: "
+      "under clip_norm, every worker must push the same keys in one call",
+      to_string(key.key),
+      failure.rank < 0 ? std::string("some rank") : fmt::format("rank {}", failure.rank))));
+}
+
+}  // namespace
+
+void Worker::truncate(std::size_t id) {
+  while (keys_.size() > id) keys_.pop_back();
+}
+
+void Worker::submit(std::vector<Transfer> transfers, bool one_norm) {
+  const PushCall call = one_norm ? identify_call(transfers) : PushCall{};
+  for (Transfer& transfer : transfers) {
+    const Ticket ticket = next_ticket_++;
+    Live& live = live_.emplace_hint(live_.end(), ticket, Live{std::move(transfer)})->second;
+    KeyState& key = keys_[live.key];
+    live.ticket = ticket;
+    live.epoch = standing_.epoch;
+    live.round = key.pushes += pushes(live.verb) ? 1 : 0;
+    live.call = call;
+    live.submitted = host_.now();
+    live.unsent = live.plan.fragments.size();
+    live.unapplied = writes(live.verb) ? key.info->layout.piece_count() : 0;
+    live.unanswered = reads(live.verb) ? live.unsent : 0;
+    ++unfinished_;
+    ++host_.stats().operations;
+    if (live.unsent == 0) {
+      on_progress(live);
+      continue;
+    }
+    unsent_.insert(unsent_.end(), ticket);
+    key.unsent.push_back(&live);
+    start_next(key);
+  }
+}
+
+void Worker::join() {
+  if (has_left()) return;
+  ++standing_.epoch;
+  for (KeyState& key : keys_) key.pushes = 0;
+  announcements_.emplace_back(next_ticket_, standing_);
+}
+
+void Worker::leave(Standing::State state) {
+  if (has_left()) return;
+  standing_.state = state;
+  announcements_.emplace_back(next_ticket_, standing_);
+}
+
+std::vector<std::uint64_t> Worker::push_counts() const {
+  std::vector<std::uint64_t> counts;
+  counts.reserve(keys_.size());
+  for (const KeyState& key : keys_) counts.push_back(key.pushes);
+  return counts;
+}
+
+void Worker::settle(std::optional<std::vector<std::uint64_t>> counts,
+                    std::shared_ptr<Completion> completion) {
+  settling_ = {std::move(counts), std::move(completion)};
+}
+
+std::exception_ptr Worker::take_unreported_error() {
+  std::exception_ptr error;
+  for (KeyState& key : keys_) {
+    if (auto found = std::exchange(key.error, nullptr); !error) error = std::move(found);
+  }
+  return error;
+}
+
+void Worker::on_applied(Ticket ticket) {
+  Live& live = find(ticket);
+  WireReader::require(live.unapplied > 0);
+  if (--live.unapplied == 0 && pushes(live.verb)) {
+    --keys_[live.key].pushes_ahead;
+    bytes_ahead_ -= live.charge;
+    for (const std::size_t key : std::exchange(held_back_, {})) start_next(keys_[key]);
+  }
+  on_progress(live);
+}
+
+void Worker::on_failed(WireReader& reader) {
+  Live& live = find(reader.number());
+  const Failure failure{reader.choice(Failure::kCallsDiffer),
+                        static_cast<int>(reader.signed_number())};
+  if (live.error) return;
+  KeyState& key = keys_[live.key];
+  live.error = error_for(*key.info, failure);
+  if (live.verb == Verb::kPush && !key.error) {
+    key.error = live.error;
+    key.error_ticket = live.ticket;
+  }
+}
+
+void Worker::on_reply(WireReader& reader) {
+  Live& live = find(reader.number());
+  WireReader::require(live.unanswered > 0);
+  const Fragment& fragment = live.plan.fragments[reader.number(live.plan.fragments.size() - 1)];
+  WireReader values(read_payload(reader));
+  const auto receive = [&](std::size_t offset, std::size_t count) {
+    const DType dtype = live.output.dtype;
+    convert(dtype, values.raw(count * size_of(dtype)).data(), dtype, address(live.output, offset),
+            count);
+  };
+  if (live.verb == Verb::kRate) {
+    receive(0, 1);
+  } else {
+    live.plan.for_each_run(*keys_[live.key].info, fragment, receive);
+  }
+  values.finish();
+  --live.unanswered;
+  on_progress(live);
+}
+
+bool Worker::step() {
+  while (!announcements_.empty() &&
+         (unsent_.empty() || *unsent_.begin() >= announcements_.front().first)) {
+    announce(announcements_.front().second);
+    announcements_.pop_front();
+  }
+  if (has_left() && !standing_.drained && live_.empty()) {
+    standing_.drained = true;
+    announce(standing_);
+  }
+  const auto holds_up = [&](const auto& entry) { return holds_up_settling(entry.second); };
+  if (!settling_ || std::any_of(live_.begin(), live_.end(), holds_up)) return false;
+  host_.finish(*std::exchange(settling_, std::nullopt)->completion, nullptr);
+  return true;
+}
+
+void Worker::fail(const std::exception_ptr& error) {
+  for (auto& [ticket, live] : live_) {
+    if (live.completion) host_.finish(*live.completion, error);
+  }
+  if (settling_) host_.finish(*settling_->completion, error);
+  settling_.reset();
+  live_.clear();
+}
+
+std::vector<Worker::Wait> Worker::waits() const {
+  std::vector<Wait> found;
+  std::set<std::size_t> seen;
+  for (const auto& [ticket, live] : live_) {
+    const bool awaited = live.completion || (settling_ && holds_up_settling(live));
+    if (!awaited || !seen.insert(live.key).second) continue;
+    const KeyState& key = keys_[live.key];
+    found.push_back({std::max(live.submitted, key.last_progress), live.verb, key.info.get()});
+  }
+  return found;
+}
+
+/// With the rounds in the hash, two calls that meet on one key are alike on all or differ on all.
+PushCall Worker::identify_call(const std::vector<Transfer>& transfers) const {
+  PushCall call;
+  std::map<std::size_t, std::uint64_t> rounds;
+  for (const Transfer& transfer : transfers) {
+    if (!pushes(transfer.verb)) continue;
+    rounds[transfer.key] = keys_[transfer.key].pushes;
+    call.pieces += keys_[transfer.key].info->layout.piece_count();
+  }
+  call.id = mix_bits(standing_.epoch + 1);
+  for (const auto& [key, round] : rounds) call.id = mix_bits(mix_bits(call.id + key) + round);
+  call.id = std::max<std::uint64_t>(call.id, 1);
+  return call;
+}
+
+void Worker::start_next(KeyState& key) {
+  if (key.sending || key.unsent.empty()) return;
+  Live& live = *key.unsent.front();
+  if (pushes(live.verb)) {
+    // A bound on bytes alone would deadlock workers that push their keys in different orders.
+    if (key.pushes_ahead >= kFreePushesAhead) {
+      const std::size_t charge = live.input.bytes() + live.unsent * kQueuedFragmentBytes;
+      if (bytes_ahead_ + charge > kRunAheadBytes) {
+        held_back_.insert(live.key);
+        return;
+      }
+      live.charge = charge;
+      bytes_ahead_ += charge;
+    }
+    ++key.pushes_ahead;
+  }
+  key.sending = true;
+  outbox_.enqueue(live.priority, live.unsent,
+                  [this, &live](std::size_t index) { send_fragment(live, index); });
+}
+
+void Worker::send_fragment(Live& live, std::size_t index) {
+  KeyState& key = keys_[live.key];
+  const KeyInfo& info = *key.info;
+  const Plan& plan = live.plan;
+  const Fragment& fragment = plan.fragments[index];
+  Request request{.verb = live.verb,
+                  .ticket = live.ticket,
+                  .fragment = index,
+                  .key = live.key,
+                  .piece = fragment.piece,
+                  .epoch = live.epoch,
+                  .priority = live.priority,
+                  .last = fragment.last,
+                  .sparse = plan.sparse,
+                  .first = fragment.first,
+                  .count = fragment.count,
+                  .call = live.call};
+  if (plan.sparse) {
+    const auto rows = std::span(plan.rows).subspan(fragment.first, fragment.count);
+    request.rows.assign(rows.begin(), rows.end());
+  }
+
+  const std::size_t element_bytes = size_of(info.dtype);
+  const bool encodes = live.compression.enabled() && fragment.count > 0;
+  ConstBytes block;
+  std::size_t bytes = 0;
+  if (encodes) {
+    request.compression = live.compression;
+    block = encode(live, fragment);
+    bytes = block.size();
+  } else if (writes(live.verb)) {
+    plan.for_each_run(info, fragment,
+                      [&](std::size_t, std::size_t count) { bytes += count * element_bytes; });
+  }
+
+  WireWriter& writer =
+      outbox_.fragment_to(info.layout.piece(fragment.piece).shard, bytes + 3 * request.rows.size());
+  write_request(writer, request);
+  if (writes(live.verb)) begin_payload(writer, bytes);
+  if (encodes) {
+    writer.raw(block);
+  } else if (writes(live.verb)) {
+    plan.for_each_run(info, fragment, [&](std::size_t offset, std::size_t count) {
+      writer.raw({address(live.input, offset), count * element_bytes});
+    });
+  }
+
+  if (--live.unsent == 0) {
+    live.encoder.reset();
+    live.input = {};
+    unsent_.erase(live.ticket);
+    key.unsent.pop_front();
+    key.sending = false;
+    start_next(key);
+  }
+  on_progress(live);
+}
+
+ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
+  // Not before now: until the key's previous push was sent, the residual was still changing.
+  if (!live.encoder) {
+    Gradient gradient{address(live.input), live.input.dtype, live.input.count()};
+    if (live.compression.keeps_residual()) {
+      std::optional<TensorView>& residual = keys_[live.key].residual;
+      if (!residual) {
+        residual = allocate(DType::kFloat32, live.input.shape);
+        std::memset(residual->data, 0, residual->bytes());
+      }
+      gradient.residual = static_cast<float*>(residual->data);
+    }
+    live.codec = make_codec(live.compression);
+    live.encoder = live.codec->start(gradient);
+  }
+  block_.resize(std::max(block_.size(), live.codec->max_block_bytes(fragment.count, 1)));
+  const std::size_t bytes = live.encoder->encode(fragment.first, fragment.count, block_);
+  host_.stats().bytes_before_compression += fragment.count * size_of(live.input.dtype);
+  host_.stats().bytes_after_compression += bytes;
+  return std::span(block_).first(bytes);
+}
+
+void Worker::on_progress(Live& live) {
+  keys_[live.key].last_progress = host_.now();
+  if (live.unsent > 0 || live.unanswered > 0) return;
+  if (live.completion && (live.verb == Verb::kPush || live.unapplied == 0)) finish(live);
+  if (live.unapplied == 0) live_.erase(live.ticket);
+}
+
+void Worker::finish(Live& live) {
+  KeyState& key = keys_[live.key];
+  std::exception_ptr error;
+  if (reads(live.verb)) {
+    error = key.error && key.error_ticket < live.ticket ? std::exchange(key.error, nullptr)
+                                                        : live.error;
+    const TensorView& result = live.completion->result;
+    if (!error && result.data != live.output.data) copy(live.output, result);
+  }
+  live.plan = {};
+  --unfinished_;
+  host_.finish(*std::exchange(live.completion, nullptr), error);
+}
+
+void Worker::announce(const Standing& standing) {
+  for (int rank = 0; rank < host_.shape().ranks; ++rank) {
+    standing.write(outbox_.notice(rank, Record::kStanding));
+  }
+}
+
+bool Worker::holds_up_settling(const Live& live) const {
+  if (!settling_->counts) return live.completion != nullptr;
+  return live.epoch < standing_.epoch || live.round <= (*settling_->counts)[live.key];
+}
+
+Worker::Live& Worker::find(Ticket ticket) {
+  const auto found = live_.find(ticket);
+  WireReader::require(found != live_.end());
+  return found->second;
+}
+
+}  // namespace gradwire::store

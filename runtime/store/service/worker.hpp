@@ -1,0 +1,145 @@
+// A rank's side of its own pushes and pulls: it sends each key's in order, keeps a fast worker from
+// filling the shards' memory, and ends each operation.
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "compression/codec.hpp"
+#include "runtime/store/service/outbox.hpp"
+#include "runtime/store/service/plan.hpp"
+#include "runtime/store/service/roster.hpp"
+
+namespace gradwire::store {
+
+/// A key may always have this many pushes waiting on the shards.
+inline constexpr std::size_t kFreePushesAhead = 2;
+/// Further ones, of all keys together, may take this much.
+inline constexpr std::size_t kRunAheadBytes = std::size_t{32} << 20;
+
+/// One access to one key, checked and planned.
+struct Transfer {
+  std::size_t key = 0;
+  Verb verb = Verb::kPush;
+  int priority = 0;
+  Plan plan{};
+  /// Both are contiguous. The output is copied to the completion's result if that lies elsewhere.
+  TensorView input{};
+  TensorView output{};
+  Compression compression{};
+  std::shared_ptr<Completion> completion = std::make_shared<Completion>();
+};
+
+class Worker {
+ public:
+  Worker(ServiceHost& host, Outbox& outbox) : host_(host), outbox_(outbox) {}
+
+  /// Adds the key with the next id.
+  void add_key(std::shared_ptr<const KeyInfo> info) { keys_.push_back({std::move(info)}); }
+  void truncate(std::size_t id);
+  std::optional<TensorView>& residual(std::size_t key) { return keys_[key].residual; }
+
+  /// With `one_norm`, the pushes among `transfers` are one call for clip_norm.
+  void submit(std::vector<Transfer> transfers, bool one_norm);
+
+  /// Starts a new epoch.
+  void join();
+  /// Only the first call counts.
+  void leave(Standing::State state);
+  [[nodiscard]] const Standing& standing() const { return standing_; }
+  [[nodiscard]] bool has_left() const { return standing_.state != Standing::kWorking; }
+
+  /// Each key's pushes in this epoch.
+  [[nodiscard]] std::vector<std::uint64_t> push_counts() const;
+  /// Ends `completion` once the shards have served all that came before each key's push number
+  /// counts[key] + 1. With no counts: once every operation has ended.
+  void settle(std::optional<std::vector<std::uint64_t>> counts,
+              std::shared_ptr<Completion> completion);
+  /// The error of a failed push that no pull has reported yet.
+  std::exception_ptr take_unreported_error();
+
+  void on_applied(Ticket ticket);
+  void on_failed(WireReader& reader);
+  void on_reply(WireReader& reader);
+  /// Announces changes of standing that are due, and returns whether it ended a settle.
+  bool step();
+  void fail(const std::exception_ptr& error);
+
+  [[nodiscard]] bool busy() const { return unfinished_ > 0 || settling_.has_value(); }
+  struct Wait {
+    TimePoint since;
+    Verb verb;
+    const KeyInfo* key;
+  };
+  /// For each key on which somebody is waiting, the oldest such access.
+  [[nodiscard]] std::vector<Wait> waits() const;
+
+ private:
+  struct Live : Transfer {
+    Ticket ticket = 0;
+    std::uint64_t epoch = 0;
+    /// The key's pushes in the epoch, up to and with this access.
+    std::uint64_t round = 0;
+    PushCall call{};
+    TimePoint submitted{};
+    std::size_t unsent = 0;
+    std::size_t unapplied = 0;
+    std::size_t unanswered = 0;
+    /// What it takes of kRunAheadBytes.
+    std::size_t charge = 0;
+    std::unique_ptr<Codec> codec{};
+    std::unique_ptr<Encoder> encoder{};
+    std::exception_ptr error{};
+  };
+  struct KeyState {
+    std::shared_ptr<const KeyInfo> info;
+    /// The first is being sent, if `sending`.
+    std::deque<Live*> unsent{};
+    bool sending = false;
+    std::uint64_t pushes = 0;
+    std::size_t pushes_ahead = 0;
+    TimePoint last_progress{};
+    std::optional<TensorView> residual{};
+    /// Of a push that had ended before its round failed.
+    std::exception_ptr error{};
+    Ticket error_ticket = 0;
+  };
+  struct Settling {
+    std::optional<std::vector<std::uint64_t>> counts;
+    std::shared_ptr<Completion> completion;
+  };
+
+  [[nodiscard]] PushCall identify_call(const std::vector<Transfer>& transfers) const;
+  void start_next(KeyState& key);
+  void send_fragment(Live& live, std::size_t index);
+  ConstBytes encode(Live& live, const Fragment& fragment);
+  void on_progress(Live& live);
+  void finish(Live& live);
+  void announce(const Standing& standing);
+  [[nodiscard]] bool holds_up_settling(const Live& live) const;
+  Live& find(Ticket ticket);
+
+  ServiceHost& host_;
+  Outbox& outbox_;
+  std::deque<KeyState> keys_;
+  /// Until the shards have finished with it, which may be long after its operation has ended.
+  std::map<Ticket, Live> live_;
+  std::set<Ticket> unsent_;
+  Ticket next_ticket_ = 0;
+  std::size_t unfinished_ = 0;
+  std::size_t bytes_ahead_ = 0;
+  /// The keys whose next push waits for room under kRunAheadBytes.
+  std::set<std::size_t> held_back_;
+  Standing standing_;
+  /// Each is announced once all tickets below its own have been sent.
+  std::deque<std::pair<Ticket, Standing>> announcements_;
+  std::optional<Settling> settling_;
+  std::vector<std::byte> block_;
+};
+
+}  // namespace gradwire::store

@@ -1,0 +1,225 @@
+// The checkpoint's files, written and read for all ranks by one process.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <random>
+
+#include "runtime/store/checkpoint/reader.hpp"
+#include "runtime/store/checkpoint/safetensors.hpp"
+#include "runtime/store/model/optimizer.hpp"
+
+namespace gradwire::store {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+const Optimizer kAdam = resolve({.kind = OptimizerKind::kAdam});
+
+/// The table is longer than a chunk of the reader's.
+std::vector<KeySnapshot> empty_keys(int rank, int ranks) {
+  const KeyInfo infos[] = {
+      {{"w", DType::kFloat16, {5, 1001}}, 0, Layout::dense(5005, ranks, ranks - 1, 256)},
+      {{7, DType::kFloat32, {}}, 1, Layout::dense(1, ranks, 0, 256)},
+      {{"emb", DType::kFloat32, {4501, 64}, true}, 2, Layout::table(4501, 64, ranks)}};
+  std::vector<KeySnapshot> keys;
+  for (const KeyInfo& info : infos) {
+    keys.push_back({Holding(std::make_shared<KeyInfo>(info), rank)});
+    keys.back().holding.allocate_state(kAdam);
+  }
+  return keys;
+}
+
+/// Calls visit(element, its value in a checkpoint of this `version`) on all that a rank holds.
+template <class Visit>
+void for_each_element(std::vector<KeySnapshot>& keys, int rank, int version, Visit visit) {
+  for (const KeySnapshot& key : keys) {
+    const Holding& holding = key.holding;
+    const Part part = holding.info->layout.part(rank);
+    const std::size_t unit = holding.info->layout.unit_elements();
+    for (std::size_t array = 0; array < 3; ++array) {
+      const auto values = (array == 0 ? holding.values : holding.state[array - 1]).values<float>();
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        const std::size_t position = (part.first + i / unit * part.stride) * unit + i % unit;
+        visit(values[i], static_cast<float>(position * 3 + array + version));
+      }
+    }
+  }
+}
+
+class Checkpoint : public testing::Test {
+ protected:
+  ~Checkpoint() override { fs::remove_all(folder_); }
+
+  Manifest write_shards(int ranks, int version) {
+    Manifest manifest{.generation = begin_checkpoint(folder_), .optimizer = kAdam};
+    for (int rank = 0; rank < ranks; ++rank) {
+      std::vector<KeySnapshot> keys = empty_keys(rank, ranks);
+      for_each_element(keys, rank, version, [](float& element, float value) { element = value; });
+      keys[1].residual = allocate(DType::kFloat32, {});
+      keys[1].residual->values<float>()[0] = static_cast<float>(12 * (rank + 1));
+      manifest.shards.push_back(
+          write_shard(shard_path(folder_, manifest.generation, rank), keys, kAdam));
+    }
+    for (const KeySnapshot& key : empty_keys(0, ranks)) {
+      const KeyInfo& info = *key.holding.info;
+      manifest.keys.push_back({info, {0.5, 0}, {9, 0, 4}, saved_parts(info.layout)});
+    }
+    return manifest;
+  }
+  void save(int ranks, int version) { commit_checkpoint(folder_, write_shards(ranks, version)); }
+
+  /// Returns each rank's residual.
+  std::vector<float> expect_loads(int ranks, int version) {
+    std::vector<float> residuals;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const CheckpointReader reader(folder_, rank, ranks);
+      reader.verify();
+      std::vector<KeySnapshot> keys = empty_keys(rank, ranks);
+      reader.restore(keys);
+      int wrong = 0;
+      for_each_element(keys, rank, version, [&](float got, float value) { wrong += got != value; });
+      EXPECT_EQ(wrong, 0) << "rank " << rank << " of " << ranks;
+      EXPECT_THAT(keys[2].holding.progress, testing::ElementsAre(Progress{9, 0, 4}));
+      EXPECT_EQ(keys[0].holding.multipliers.lr, 0.5);
+      EXPECT_FALSE(keys[0].residual);
+      residuals.push_back(keys[1].residual.value().values<float>()[0]);
+    }
+    return residuals;
+  }
+  void expect_refused(const std::string& file, const std::string& complaint) {
+    EXPECT_THAT([&] { CheckpointReader(folder_, 0, 1).verify(); },
+                ThrowsMessage<CheckpointError>(AllOf(HasSubstr(file), HasSubstr(complaint))));
+  }
+
+  std::string manifest_text() {
+    const File file(manifest_path(folder_), File::Mode::kRead);
+    return file.read_text(0, file.size());
+  }
+  void edit_manifest(const std::string& from, const std::string& to) {
+    std::string text = manifest_text();
+    std::ofstream(manifest_path(folder_)) << text.replace(text.find(from), from.size(), to);
+  }
+
+  fs::path folder_ = fs::path(testing::TempDir()) / ("gradwire-store-" + std::to_string(getpid()));
+};
+
+TEST_F(Checkpoint, LoadsOnAnyNumberOfRanks) {
+  for (const int saved : {1, 2, 4}) {
+    save(saved, saved);
+    for (const int loading : {1, 2, 3, 4}) expect_loads(loading, saved);
+  }
+}
+
+TEST_F(Checkpoint, ResidualsStayWithTheirRanksOrAreSplitEvenly) {
+  save(2, 0);
+  EXPECT_THAT(expect_loads(2, 0), testing::ElementsAre(12, 24));
+  EXPECT_THAT(expect_loads(3, 0), testing::ElementsAre(12, 12, 12));
+}
+
+TEST_F(Checkpoint, AnUnfinishedSaveLeavesThePreviousOneAndIsClearedByTheNext) {
+  save(2, 1);
+  const Manifest unfinished = write_shards(3, 2);
+  expect_loads(2, 1);
+  fs::resize_file(shard_path(folder_, unfinished.generation, 2), 100);
+  EXPECT_THROW(commit_checkpoint(folder_, unfinished), CheckpointError);
+  expect_loads(2, 1);
+
+  write_shards(2, 3);
+  save(2, 4);
+  expect_loads(2, 4);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 2);
+}
+
+TEST_F(Checkpoint, SavingSparesOtherProgramsFiles) {
+  save(1, 0);
+  const fs::path notes = shard_path(folder_, 1, 0).replace_filename("notes.txt");
+  std::ofstream(notes) << "keep";
+  save(1, 1);
+  EXPECT_TRUE(fs::exists(notes));
+  std::ofstream(manifest_path(folder_)) << R"({"name": "a web app"})";
+  EXPECT_THAT([&] { save(1, 2); }, ThrowsMessage<CheckpointError>(HasSubstr("another program")));
+}
+
+TEST_F(Checkpoint, ADamagedShardIsRefusedByName) {
+  save(2, 0);
+  const fs::path shard = shard_path(folder_, 1, 1);
+  std::fstream(shard, std::ios::in | std::ios::out).seekp(100000).put('x');
+  expect_refused("shard-1.safetensors", "corrupt");
+  fs::resize_file(shard, 100000);
+  expect_refused("shard-1.safetensors", "truncated");
+  fs::remove(shard);
+  expect_refused("shard-1.safetensors", "No such file");
+}
+
+TEST_F(Checkpoint, ADamagedOrNewerManifestIsRefusedByName) {
+  expect_refused("manifest.json", "No such file");
+  save(1, 0);
+  edit_manifest("\"rounds\": 9", "\"rounds\": 8");
+  expect_refused("manifest.json", "checksum");
+  edit_manifest("\"version\": 1", "\"version\": 2");
+  expect_refused("manifest.json", "newer");
+  fs::resize_file(manifest_path(folder_), 200);
+  expect_refused("manifest.json", "truncated");
+}
+
+TEST_F(Checkpoint, AnInconsistentManifestIsRefusedDespiteItsChecksum) {
+  const Manifest good = write_shards(2, 0);
+  const std::function<void(Manifest&)> changes[] = {
+      [](Manifest& bad) { bad.keys[0].parts[1].part.count += 1; },
+      [](Manifest& bad) { bad.keys[0].parts[0].shard = 2; },
+      [](Manifest& bad) { bad.keys[0].parts.pop_back(); },
+      [](Manifest& bad) { bad.keys[1].description.key = "w"; },
+      [](Manifest& bad) { bad.keys[2].description.shape = {4501}; },
+      [](Manifest& bad) {
+        bad.keys[2].description.shape = {4600, 64};
+      },
+      [](Manifest& bad) {
+        bad.keys[2].description.shape = {1LL << 40, 1LL << 40};
+      },
+      [](Manifest& bad) { bad.optimizer->amsgrad = true; }};
+  for (const auto& change : changes) {
+    Manifest bad = good;
+    change(bad);
+    std::ofstream(manifest_path(folder_)) << format_manifest(bad);
+    expect_refused(folder_, "corrupt");
+  }
+}
+
+TEST_F(Checkpoint, MutatedFilesAreRefusedOrReadUnchanged) {
+  save(1, 0);
+  std::mt19937 random(0);
+  const std::string good = manifest_text();
+  const auto mutate = [&](std::string text, std::size_t within) {
+    constexpr std::string_view kLetters = "0123456789-e.,:[]{}\" \xff";
+    return text.replace(random() % within, random() % 3, 1, kLetters[random() % kLetters.size()]);
+  };
+  int refused = 0;
+  for (int i = 0; i < 2000; ++i) {
+    try {
+      ASSERT_EQ(format_manifest(parse_manifest(mutate(good, good.size()), "m")), good);
+    } catch (const CheckpointError&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 1000);
+
+  std::vector<float> values(10);
+  const fs::path path = folder_ / "small.safetensors";
+  const std::uint64_t bytes = write_safetensors(path, {{"x", view(values)}}).bytes;
+  const std::string whole = File(path, File::Mode::kRead).read_text(0, bytes);
+  for (int i = 0; i < 300; ++i) {
+    std::ofstream(path) << mutate(whole, bytes - 40);
+    try {
+      ASSERT_LE(SafetensorsFile(path).locate("x", DType::kFloat32, 10) + 40, fs::file_size(path));
+    } catch (const CheckpointError&) {
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gradwire::store

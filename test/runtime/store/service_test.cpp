@@ -1,0 +1,224 @@
+// What the store promises about order, memory and faults, on ranks whose timing the test decides.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "test/runtime/store/store_cluster.hpp"
+
+namespace gradwire::store {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::Each;
+using testing::ElementsAre;
+using testing::FloatNear;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+using Values = std::vector<float>;
+
+constexpr StoreOptions kAsync{StoreMode::kAsync};
+
+TEST(StoreService, PushesAreSummedInTheOrderOfTheirRanks) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    StoreCluster cluster(3, seed);
+    const KeyInfo& w = cluster.add_key("w", {1});
+    const Values gradients{1e8F, -1e8F, 1};
+    for (const int turn : {2, 1, 0}) {
+      const int rank = (turn + static_cast<int>(seed)) % 3;
+      cluster.push(rank, w, {gradients[rank]});
+      cluster.tick();
+    }
+    const Pending pull = cluster.pull(1, w);
+    cluster.settle();
+    EXPECT_THAT(result_of(pull), ElementsAre(1));
+  }
+}
+
+TEST(StoreService, AnUrgentKeyOvertakesALargeOneInBothDirections) {
+  StoreCluster cluster(2, 0, {}, {.window_bytes = 128 << 10});
+  const KeyInfo& large = cluster.add_key("large", {1 << 21});
+  const KeyInfo& urgent = cluster.add_key("urgent", {4096});
+  std::vector<Pending> slow;
+  std::vector<Pending> fast;
+  for (const int rank : {0, 1}) {
+    slow.push_back(cluster.submit(rank, cluster.whole(large, Verb::kPushPull, Values(1 << 21))));
+  }
+  while (cluster[0].counters.bytes_sent < (1 << 20)) cluster.tick();
+  for (const int rank : {0, 1}) {
+    fast.push_back(cluster.submit(
+        rank, cluster.whole(urgent, Verb::kPushPull, Values(4096, 1), {.priority = 1})));
+  }
+  while (!fast[0]->done() || !fast[1]->done()) cluster.tick();
+  EXPECT_LT(cluster[0].counters.bytes_sent, 2 << 20) << "of 8 MiB";
+  EXPECT_FALSE(slow[0]->done());
+  EXPECT_THAT(result_of(fast[1]), Each(2));
+}
+
+TEST(StoreService, AWorkerFarAheadIsHeldBackAndNamesWhomItWaitsFor) {
+  StoreCluster cluster(2, 0);
+  constexpr std::int64_t kElements = 1 << 20;
+  const KeyInfo& w = cluster.add_key("w", {kElements});
+  const Transfer push = cluster.whole(w, Verb::kPush, Values(kElements, 1));
+  const auto push_again = [&](int rank) {
+    Transfer again = push;
+    again.completion = std::make_shared<Completion>();
+    return cluster.submit(rank, std::move(again));
+  };
+  std::vector<Pending> pushes(20);
+  for (Pending& pending : pushes) pending = push_again(0);
+  cluster.settle();
+  EXPECT_TRUE(pushes[kFreePushesAhead]->done());
+  EXPECT_FALSE(pushes[kFreePushesAhead + kRunAheadBytes / (4 * kElements)]->done());
+
+  cluster[0].service.investigate();
+  cluster.settle();
+  EXPECT_EQ(cluster[0].service.describe_wait(),
+            "the store's push of 'w' waits for a push from rank 1");
+  for (std::size_t i = 0; i < pushes.size(); ++i) push_again(1);
+  cluster.settle();
+  EXPECT_TRUE(pushes.back()->done());
+}
+
+TEST(StoreService, AnOpenRoundIsAWaitOnlyOnceSomebodyPulls) {
+  StoreCluster cluster(3, 0);
+  const KeyInfo& w = cluster.add_key("w", {1});
+  cluster.push(1, w, {1});
+  cluster.push(0, w, {1});
+  cluster.settle();
+  for (const int rank : {0, 1, 2}) EXPECT_FALSE(cluster[rank].service.waiting_since());
+
+  cluster.pull(1, w);
+  cluster[1].service.investigate();
+  cluster.settle();
+  EXPECT_TRUE(cluster[1].service.waiting_since());
+  EXPECT_EQ(cluster[1].service.describe_wait(),
+            "the store's pull of 'w' waits for a push from rank 2");
+
+  cluster[0].stopped = true;
+  cluster.pass(1s);
+  cluster[1].service.investigate();
+  cluster.settle();
+  EXPECT_THAT(cluster[1].service.describe_wait(), HasSubstr("no answer comes from rank 0"));
+}
+
+TEST(StoreService, ARoundThatNeedsALostWorkerFailsAndChangesNothing) {
+  StoreCluster cluster(3, 0);
+  const KeyInfo& w = cluster.add_key("w", {5000});
+  for (const int rank : {0, 1, 2}) cluster.push(rank, w, Values(5000, 1));
+  cluster[2].service.leave();
+  const Pending first = cluster.pull(0, w);
+  cluster.push(0, w, Values(5000, 7));
+  const Pending second = cluster.pull(0, w);
+  const Pending third = cluster.pull(0, w);
+  cluster.settle();
+  EXPECT_THAT(result_of(first), Each(3));
+  EXPECT_THAT([&] { result_of(second); },
+              ThrowsMessage<PeerError>(AllOf(HasSubstr("'w'"), HasSubstr("rank 2"))));
+  EXPECT_THAT(result_of(third), Each(3));
+}
+
+TEST(StoreService, AnAsyncPushIsAppliedAloneAndSchedulesCountPushesPerWorker) {
+  StoreCluster cluster(2, 0, kAsync);
+  cluster.set_optimizer(
+      {.lr = 1,
+       .schedule = {.kind = ScheduleKind::kExponential, .decay_steps = 1, .decay_rate = 0.5}});
+  const KeyInfo& w = cluster.add_key("w", {1});
+  for (int i = 0; i < 5; ++i) cluster.push(1, w, {-1});
+  const Pending pull = cluster.pull(1, w);
+  cluster.settle();
+  EXPECT_THAT(result_of(pull), ElementsAre(1 + 1 + 0.5 + 0.5 + 0.25));
+}
+
+TEST(StoreService, AStalePullWaitsForTheSlowestWorkerUnlessItHasClosed) {
+  StoreCluster cluster(3, 0, {StoreMode::kAsync, 1});
+  cluster.set_optimizer({.lr = 1});
+  const KeyInfo& w = cluster.add_key("w", {1});
+  cluster.push(0, w, {-1});
+  const Pending one_ahead = cluster.pull(0, w);
+  cluster.push(0, w, {-1});
+  const Pending two_ahead = cluster.pull(0, w);
+  cluster.settle();
+  cluster.push(1, w, {-10});
+  cluster.settle();
+  EXPECT_THAT(result_of(one_ahead), ElementsAre(1));
+  EXPECT_FALSE(two_ahead->done());
+  cluster[2].service.worker().leave(Standing::kClosed);
+  cluster.settle();
+  EXPECT_THAT(result_of(two_ahead), ElementsAre(12));
+
+  cluster[1].service.leave();
+  cluster.push(0, w, {-1});
+  const Pending hopeless = cluster.pull(0, w);
+  cluster.settle();
+  EXPECT_THAT([&] { result_of(hopeless); }, ThrowsMessage<PeerError>(HasSubstr("rank 1")));
+}
+
+TEST(StoreService, TheNormSpansShardsAndCallsThatDifferChangeNothing) {
+  for (std::uint64_t seed = 0; seed < 50; ++seed) {
+    StoreCluster cluster(2, seed);
+    cluster.set_optimizer({.lr = 1, .rescale_grad = 0.5, .clip_norm = 1});
+    const KeyInfo& a = cluster.add_key("a", {1});
+    const KeyInfo& b = cluster.add_key("b", {1});
+    const auto push_both = [&](int rank) {
+      cluster[rank].service.submit(
+          {cluster.whole(a, Verb::kPush, {3}), cluster.whole(b, Verb::kPush, {4})});
+    };
+    push_both(0);
+    cluster.push(1, a, {3});
+    cluster.push(1, b, {4});
+    const std::array refused{cluster.pull(0, a), cluster.pull(0, b), cluster.pull(1, a),
+                             cluster.pull(1, b)};
+    push_both(0);
+    push_both(1);
+    const std::array clipped{cluster.pull(0, a), cluster.pull(1, b)};
+    cluster.settle();
+    for (const Pending& pull : refused) EXPECT_THROW(result_of(pull), MismatchError);
+    EXPECT_THAT(result_of(clipped[0]), ElementsAre(FloatNear(-3 / 5.0F, 1e-6)));
+    EXPECT_THAT(result_of(clipped[1]), ElementsAre(FloatNear(-4 / 5.0F, 1e-6)));
+  }
+}
+
+TEST(StoreService, OnlyTheRequestedRowsTravel) {
+  StoreCluster cluster(2, 0);
+  const KeyInfo& table = cluster.add_key("table", {100000, 64}, true);
+  std::vector<std::int64_t> ids(1000);
+  for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<std::int64_t>(i % 500);
+  const Pending pull =
+      cluster.submit(0, row_pull_transfer(table, view(ids), {}, cluster.fragment_bytes()).second);
+  cluster.settle();
+  EXPECT_EQ(result_of(pull).size(), 500 * 64);
+  EXPECT_NEAR(cluster[1].counters.bytes_sent, 250 * 256, 500) << "half of the lowest rows";
+}
+
+TEST(StoreService, ADamagedMessageIsAnErrorAndNeverAnAccessOutOfBounds) {
+  std::mt19937 random(0);
+  int refused = 0;
+  for (std::uint64_t seed = 0; seed < 3000; ++seed) {
+    StoreCluster cluster(2, seed, {}, {.slice_bytes = 128});
+    const KeyInfo& dense = cluster.add_key("dense", {8, 5});
+    const KeyInfo& table = cluster.add_key("table", {9, 2}, true);
+    const std::vector<std::int64_t> ids{1, 8, 3};
+    for (const int rank : {0, 1}) {
+      cluster.submit(rank, cluster.whole(dense, Verb::kPushPull, Values(40, 1),
+                                         {.compression = Compression{CodecKind::kTopK, 0.1}}));
+      cluster.submit(rank,
+                     row_push_transfer(table, view(ids), tensor_of(Values(6), {3, 2}), {}, 99));
+      cluster.submit(rank, row_pull_transfer(table, view(ids), {}, 99).second);
+    }
+    try {
+      for (int ticks = 0; ticks < 30; ++ticks) {
+        cluster.tick();
+        auto& inbox = cluster[1].inboxes[0];
+        if (inbox.empty() || random() % 4 > 0) continue;
+        inbox.back()[random() % inbox.back().size()] =
+            static_cast<std::byte>(random() >> seed % 32);
+      }
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 500);
+}
+
+}  // namespace
+}  // namespace gradwire::store
