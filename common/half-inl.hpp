@@ -108,6 +108,11 @@ HWY_INLINE hn::Vec<D> load_floats(D d, DType dtype, const std::byte* array, std:
       return dtype == DType::kFloat16 ? widen_float16(d, halves) : widen_bfloat16(d, halves);
     }
   }
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    Lane value;  // the intrinsics for a single lane expect it to be aligned
+    std::memcpy(&value, array + index * sizeof value, sizeof value);
+    return hn::Set(d, value);
+  }
   return hn::LoadU(d, reinterpret_cast<const Lane*>(array) + index);
 }
 
@@ -123,7 +128,12 @@ HWY_INLINE void store_floats(hn::Vec<D> values, D d, DType dtype, std::byte* arr
       return;
     }
   }
-  hn::StoreU(canonical_nans(d, values), d, reinterpret_cast<Lane*>(array) + index);
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    const Lane value = hn::GetLane(canonical_nans(d, values));
+    std::memcpy(array + index * sizeof value, &value, sizeof value);
+  } else {
+    hn::StoreU(canonical_nans(d, values), d, reinterpret_cast<Lane*>(array) + index);
+  }
 }
 
 }  // namespace gradwire::HWY_NAMESPACE
