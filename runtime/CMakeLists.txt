@@ -1,0 +1,23 @@
+gradwire_layer(gradwire_runtime
+  SOURCES
+    api/group.cpp
+    api/handle.cpp
+    api/requests.cpp
+    api/residuals.cpp
+    api/runtime.cpp
+    connection.cpp
+    coordinator.cpp
+    driver.cpp
+    lane/executor.cpp
+    lane/lane.cpp
+    lane/work.cpp
+    log.cpp
+    negotiation/ballot.cpp
+    negotiation/descriptor.cpp
+    negotiation/negotiator.cpp
+    negotiation/rounds.cpp
+    settings.cpp
+    watchdog.cpp
+  USES gradwire_collectives gradwire_scheduler spdlog::spdlog)
+set_property(SOURCE api/runtime.cpp connection.cpp
+  PROPERTY COMPILE_DEFINITIONS GRADWIRE_VERSION="${PROJECT_VERSION}")

@@ -50,6 +50,8 @@ class ServiceHost {
 
   /// The time at which the current step began.
   [[nodiscard]] virtual TimePoint now() const = 0;
+  /// When a store or a subgroup last heard from another rank: a sign that the job is at work.
+  [[nodiscard]] virtual TimePoint last_news() const { return {}; }
 
   /// Starts a message for `channel`; append its body, then post it.
   [[nodiscard]] static WireWriter message(Channel channel, std::size_t expected_bytes = 128) {
@@ -93,7 +95,7 @@ class Service {
   /// This rank has called Runtime::join, or that call has returned.
   virtual void on_join(bool /*joined*/) {}
 
-  /// This rank will submit nothing more. The service goes on serving the others.
+  /// This rank will submit nothing more. The service goes on serving the others. May be repeated.
   virtual void leave() = 0;
   /// Whether every rank has left and no work remains, so that the service can be destroyed.
   [[nodiscard]] virtual bool finished() const = 0;

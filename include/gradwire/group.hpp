@@ -13,6 +13,9 @@
 
 namespace gradwire {
 
+class Lane;
+struct Operation;
+
 struct OpOptions {
   /// Ranks match operations by name, in any order. Those with no name match by call order.
   std::string name{};
@@ -88,18 +91,20 @@ class Group {
   /// number they are summed and split evenly.
   void load_gathered_compression_state(const std::vector<CompressionState>& states);
 
- protected:
-  Group(std::shared_ptr<Driver> driver, int id, std::vector<int> ranks);
-  [[nodiscard]] const std::shared_ptr<Driver>& driver() const { return driver_; }
-
  private:
   friend class Runtime;
   friend struct GroupAccess;
 
+  Group(std::shared_ptr<Driver> driver, std::vector<int> ranks);
+  [[nodiscard]] Lane& lane() const;
+  Handle submit(std::shared_ptr<Operation> operation, bool will_wait);
+
   std::shared_ptr<Driver> driver_;
-  int id_;
   std::vector<int> ranks_;
-  int rank_;
+  int rank_ = -1;
+  std::uint64_t channel_ = 0;
+  /// Null if this rank is not a member. Declared after the driver, which it must not outlive.
+  std::shared_ptr<Lane> lane_;
 };
 
 }  // namespace gradwire

@@ -59,7 +59,7 @@ class Runtime : public Group {
   [[nodiscard]] int cross_size() const;
 
   /// Collective over the whole job, with the same `ranks` everywhere. Groups negotiate and
-  /// schedule on their own, so a slow one holds up no other.
+  /// schedule on their own, so a slow one holds up no other. Add and remove them from one thread.
   Group new_group(std::vector<int> ranks);
   /// Collective over the whole job. Waits for the group's pending operations, then frees it.
   void remove_group(const Group& group);
@@ -79,7 +79,15 @@ class Runtime : public Group {
  private:
   explicit Runtime(const std::shared_ptr<Driver>& driver);
 
+  /// Collective over the job: gives `group` its lane, with a shared window if it can have one.
+  void open(Group& group);
+  /// Collective over the job: every rank's `text`.
+  std::vector<std::string> gather_text(const std::string& name, const std::string& text);
+
   int exceptions_at_start_;
+  /// The channel of the group that uses each block of MPI tags.
+  std::map<int, std::uint64_t> tag_blocks_;
+  std::string shared_memory_status_;
 };
 
 }  // namespace gradwire

@@ -1,0 +1,21 @@
+// Allreduce of one slice. Every path but the library's adds in the order that Topology describes,
+// so the choice between them never shows in the result.
+#pragma once
+
+#include <vector>
+
+#include "collectives/algorithms/coded_summands.hpp"
+#include "collectives/algorithms/reduction.hpp"
+#include "collectives/exchange.hpp"
+
+namespace gradwire {
+
+/// Several runs are packed into one buffer. `by_library` asks for the transport's own allreduce.
+Task allreduce_dense(Exchange& exchange, Reduction reduction, std::vector<DenseRun> runs,
+                     bool by_library);
+
+/// `typical_bytes` is the size that the encoded slice is expected to have.
+Task allreduce_coded(Exchange& exchange, CodedReduction reduction, std::vector<CodedRun> runs,
+                     std::size_t typical_bytes);
+
+}  // namespace gradwire

@@ -1,0 +1,109 @@
+#include "collectives/algorithms/coded_summands.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/wire.hpp"
+
+namespace gradwire {
+namespace {
+
+using Length = std::uint32_t;
+
+// Calls visit(run, blocks) for each run, with that run's block from every list.
+template <class Visit>
+void read_lists(std::span<const CodedRun> runs, Summands::Blocks lists, Visit visit) {
+  std::vector<WireReader> readers(lists.begin(), lists.end());
+  std::vector<ConstBytes> blocks(lists.size());
+  for (const CodedRun& run : runs) {
+    for (std::size_t i = 0; i < readers.size(); ++i) {
+      blocks[i] = readers[i].raw(readers[i].fixed<Length>());
+    }
+    visit(run, Summands::Blocks(blocks));
+  }
+  for (const WireReader& reader : readers) reader.finish();
+}
+
+}  // namespace
+
+CodedSummands::CodedSummands(Exchange& exchange, const CodedReduction& reduction,
+                             std::span<const CodedRun> runs, int parts)
+    : exchange_(exchange), reduction_(reduction), parts_(static_cast<std::size_t>(parts)) {
+  std::size_t total = 0;
+  for (const CodedRun& run : runs) total += run.range.count;
+
+  int part = 0;
+  std::size_t position = 0;
+  for (CodedRun rest : runs) {
+    while (rest.range.count > 0) {
+      while (part_of(total, parts, part).end() <= position) ++part;
+      const std::size_t count =
+          std::min(rest.range.count, part_of(total, parts, part).end() - position);
+      parts_[static_cast<std::size_t>(part)].push_back(
+          {rest.encoder, {rest.range.offset, count}, rest.output});
+      position += count;
+      rest.range = {rest.range.offset + count, rest.range.count - count};
+      if (rest.output != nullptr) rest.output += count * size_of(reduction_.dtype);
+    }
+  }
+}
+
+Bytes CodedSummands::room_for(int part, Level level) {
+  const int ranks = level == Level::kRank ? 1 : exchange_.fabric().route.size();
+  std::size_t bytes = 0;
+  for (const CodedRun& run : runs_of(part)) {
+    bytes += sizeof(Length) + reduction_.codec->max_block_bytes(run.range.count, ranks);
+  }
+  return exchange_.scratch(bytes);
+}
+
+template <class Write>
+ConstBytes CodedSummands::write_list(int part, Level level, Blocks lists, Write write) {
+  const Bytes room = room_for(part, level);
+  std::size_t used = 0;
+  read_lists(runs_of(part), lists, [&](const CodedRun& run, Blocks blocks) {
+    const auto length =
+        static_cast<Length>(write(run, blocks, room.subspan(used + sizeof(Length))));
+    std::memcpy(&room[used], &length, sizeof(Length));
+    used += sizeof(Length) + length;
+  });
+  return room.first(used);
+}
+
+ConstBytes CodedSummands::contribute(int part) {
+  return write_list(part, Level::kRank, {}, [this](const CodedRun& run, Blocks, Bytes room) {
+    if (run.encoder == nullptr) return reduction_.codec->encode_zeros(run.range.count, room);
+    const std::size_t length = run.encoder->encode(run.range.offset, run.range.count, room);
+    exchange_.traffic().bytes_before_compression += run.range.count * size_of(reduction_.dtype);
+    exchange_.traffic().bytes_after_compression += length;
+    return length;
+  });
+}
+
+ConstBytes CodedSummands::merge(int part, Blocks ranks) {
+  return write_list(part, Level::kHost, ranks,
+                    [this](const CodedRun& run, Blocks blocks, Bytes room) {
+                      return reduction_.codec->merge(blocks, run.range.count, room);
+                    });
+}
+
+void CodedSummands::finish(int part, Blocks blocks) {
+  read_lists(runs_of(part), blocks, [this](const CodedRun& run, Blocks of_run) {
+    if (run.output == nullptr) return;
+    reduction_.codec->decode(of_run, run.range.count, reduction_.finish, reduction_.dtype,
+                             run.output);
+  });
+}
+
+ConstBytes CodedSummands::conclude(int part, Blocks blocks) {
+  const ConstBytes concluded =
+      write_list(part, Level::kAll, blocks, [this](const CodedRun& run, Blocks of_run, Bytes room) {
+        return reduction_.codec->conclude(of_run, run.range.count, reduction_.finish, room);
+      });
+  accept(part, concluded);
+  return concluded;
+}
+
+void CodedSummands::accept(int part, ConstBytes concluded) { finish(part, {&concluded, 1}); }
+
+}  // namespace gradwire

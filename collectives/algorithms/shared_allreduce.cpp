@@ -1,0 +1,179 @@
+#include "collectives/algorithms/shared_allreduce.hpp"
+
+#include <vector>
+
+#include "collectives/algorithms/partition.hpp"
+#include "common/wire.hpp"
+
+namespace gradwire {
+namespace {
+
+using Stage = HostWindow::Stage;
+
+// Up to this size a second wait for the neighbours costs more than adding everything on each rank.
+constexpr std::size_t kOneStageBytes = std::size_t{8} << 10;
+
+// A rank's area mirrors the slice. It holds the rank's own values for the parts that a neighbour
+// adds up, and the result for the parts that it is the proxy for.
+class SharedSlice {
+ public:
+  SharedSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
+      : exchange_(exchange),
+        placement_(exchange.fabric().placement),
+        window_(*exchange.fabric().window),
+        reduction_(reduction),
+        run_(run),
+        lease_(window_.lease(bytes_of({0, run.count}))) {
+    inputs_.reserve(placement_.neighbours().size());
+  }
+
+  auto room() {
+    return exchange_.until([this] { return window_.is_free(lease_); });
+  }
+  auto reach(Stage stage) {
+    window_.publish(lease_, stage);
+    exchange_.wake_neighbours();
+    return exchange_.until([this, stage] { return window_.all_reached(lease_, stage); });
+  }
+  void release() {
+    window_.release(lease_);
+    exchange_.wake_neighbours();
+  }
+
+  [[nodiscard]] Range part(int owner) const {
+    return part_of(run_.count, placement_.size(), owner);
+  }
+  [[nodiscard]] bool is_mine(int owner) const {
+    return placement_.is_proxy_for(owner) && part(owner).count > 0;
+  }
+
+  void share(Range range) {
+    copy_bytes({run_.input + skip(range), bytes_of(range)}, area(placement_.rank(), range).data());
+    exchange_.traffic().sent_bytes += bytes_of(range);
+  }
+
+  void add_neighbours(const ReduceStep& step, Range range, std::byte* output,
+                      std::byte* second_output = nullptr) {
+    inputs_.clear();
+    for (const int peer : placement_.neighbours()) {
+      inputs_.push_back(peer == placement_.rank() ? run_.input + skip(range)
+                                                  : area(peer, range).data());
+    }
+    reduce(step, inputs_, range.count, output, second_output);
+  }
+
+  void conclude_on_this_host() {
+    const Range range = part(placement_.rank());
+    if (range.count == 0) return;
+    add_neighbours(reduction_.last_step(false), range, output(range),
+                   area(placement_.rank(), range).data());
+    exchange_.traffic().sent_bytes += bytes_of(range);
+  }
+
+  Task conclude_across_hosts();
+
+  void copy_results() {
+    for (int owner = 0; owner < placement_.size(); ++owner) {
+      if (owner == placement_.rank()) continue;
+      const Range range = part(owner);
+      copy_bytes(area(placement_.proxy(placement_.host(), owner), range), output(range));
+    }
+  }
+
+  [[nodiscard]] std::byte* output(Range range) const { return run_.output + skip(range); }
+
+ private:
+  [[nodiscard]] std::size_t skip(Range range) const {
+    return range.offset * size_of(reduction_.dtype);
+  }
+  [[nodiscard]] std::size_t bytes_of(Range range) const {
+    return range.count * size_of(reduction_.dtype);
+  }
+  [[nodiscard]] Bytes area(int rank, Range range) const {
+    return {window_.area(placement_.index_of(rank), lease_) + skip(range), bytes_of(range)};
+  }
+  Bytes partial_room(Range range) {
+    return exchange_.scratch(range.count * size_of(reduction_.partial_type()));
+  }
+
+  Exchange& exchange_;
+  const Topology& placement_;
+  HostWindow& window_;
+  Reduction reduction_;
+  DenseRun run_;
+  HostWindow::Lease lease_;
+  std::vector<const std::byte*> inputs_;
+};
+
+Task SharedSlice::conclude_across_hosts() {
+  const int me = placement_.rank();
+  std::vector<const Incoming*> incoming;
+  std::vector<const std::byte*> partials(static_cast<std::size_t>(placement_.hosts()));
+  for (int step = 1; step <= placement_.size(); ++step) {
+    const int owner = (me + step) % placement_.size();
+    if (!is_mine(owner)) continue;
+    const Bytes partial = partial_room(part(owner));
+    add_neighbours(reduction_.first_step(), part(owner), partial.data());
+    if (owner == me) {
+      partials[static_cast<std::size_t>(placement_.host())] = partial.data();
+    } else {
+      exchange_.send(owner, Phase::kToOwner, partial);
+    }
+  }
+  for (int host = 0; host < placement_.hosts() && is_mine(me); ++host) {
+    if (host == placement_.host()) continue;
+    incoming.push_back(
+        &exchange_.receive(placement_.proxy(host, me), Phase::kToOwner, partial_room(part(me))));
+    partials[static_cast<std::size_t>(host)] = incoming.back()->room.data();
+  }
+  co_await exchange_.transfers();
+
+  for (int owner = 0; owner < placement_.size(); ++owner) {
+    if (owner == me || !is_mine(owner)) continue;
+    incoming.push_back(&exchange_.receive(owner, Phase::kFromOwner, area(me, part(owner))));
+  }
+  if (is_mine(me)) {
+    const Bytes result = area(me, part(me));
+    reduce(reduction_.last_step(true), partials, part(me).count, output(part(me)), result.data());
+    for (int step = 1; step < placement_.hosts(); ++step) {
+      const int host = (placement_.host() + step) % placement_.hosts();
+      exchange_.send(placement_.proxy(host, me), Phase::kFromOwner, result);
+    }
+  }
+  co_await exchange_.transfers();
+  for (const Incoming* message : incoming) {
+    WireReader::require(message->length == message->room.size());
+  }
+}
+
+}  // namespace
+
+Task allreduce_shared(Exchange& exchange, Reduction reduction, DenseRun run) {
+  const Topology& placement = exchange.fabric().placement;
+  SharedSlice slice(exchange, reduction, run);
+  co_await slice.room();
+
+  if (placement.hosts() == 1 && run.count * size_of(reduction.dtype) <= kOneStageBytes) {
+    const Range whole{0, run.count};
+    slice.share(whole);
+    co_await slice.reach(Stage::kFilled);
+    slice.add_neighbours(reduction.last_step(false), whole, run.output);
+    slice.release();
+    co_return;
+  }
+
+  for (int owner = 0; owner < placement.size(); ++owner) {
+    if (!placement.is_proxy_for(owner)) slice.share(slice.part(owner));
+  }
+  co_await slice.reach(Stage::kFilled);
+  if (placement.hosts() == 1) {
+    slice.conclude_on_this_host();
+  } else {
+    co_await slice.conclude_across_hosts();
+  }
+  co_await slice.reach(Stage::kReduced);
+  slice.copy_results();
+  slice.release();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,72 @@
+#include "collectives/shm/host_window.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace gradwire {
+namespace {
+
+// Grows with every lease and stage, so a flag that a later lease has reused still reads as reached.
+std::uint64_t stamp(const HostWindow::Lease& lease, HostWindow::Stage stage) {
+  return 2 * lease.number + static_cast<std::uint64_t>(stage);
+}
+
+}  // namespace
+
+std::size_t HostWindow::mapping_bytes(int ranks, std::size_t ring_bytes) {
+  return static_cast<std::size_t>(ranks) * (sizeof(Flags) + ring_bytes);
+}
+
+HostWindow::HostWindow(std::shared_ptr<void> mapping, int ranks, int index, std::size_t ring_bytes)
+    : mapping_(std::move(mapping)), ranks_(ranks), index_(index), ring_bytes_(ring_bytes) {}
+
+HostWindow::Flags& HostWindow::flags(int index) const {
+  return static_cast<Flags*>(mapping_.get())[index];
+}
+
+std::byte* HostWindow::area(int index, const Lease& lease) const {
+  return static_cast<std::byte*>(mapping_.get()) + mapping_bytes(ranks_, 0) +
+         static_cast<std::size_t>(index) * ring_bytes_ + lease.begin % ring_bytes_;
+}
+
+HostWindow::Lease HostWindow::lease(std::size_t bytes) {
+  bytes = round_up(bytes, kCacheLineBytes);
+  if (cursor_ % ring_bytes_ + bytes > ring_bytes_) cursor_ = round_up(cursor_, ring_bytes_);
+  const Lease next{leases_++, cursor_, cursor_ + bytes};
+  cursor_ = next.end;
+  open_.push_back({next});
+  return next;
+}
+
+bool HostWindow::is_free(const Lease& lease) {
+  if (lease.end <= released_by_all_ + ring_bytes_) return true;
+  released_by_all_ = UINT64_MAX;
+  for (int index = 0; index < ranks_; ++index) {
+    released_by_all_ = std::min(released_by_all_,
+                                flags(index).released_until.value.load(std::memory_order_acquire));
+  }
+  return lease.end <= released_by_all_ + ring_bytes_;
+}
+
+void HostWindow::publish(const Lease& lease, Stage stage) {
+  flags(index_).stages[lease.number % kMaxLeases].value.store(stamp(lease, stage),
+                                                              std::memory_order_release);
+}
+
+bool HostWindow::all_reached(const Lease& lease, Stage stage) const {
+  for (int index = 0; index < ranks_; ++index) {
+    const Counter& flag = flags(index).stages[lease.number % kMaxLeases];
+    if (flag.value.load(std::memory_order_acquire) < stamp(lease, stage)) return false;
+  }
+  return true;
+}
+
+void HostWindow::release(const Lease& lease) {
+  open_[lease.number - open_.front().lease.number].released = true;
+  while (!open_.empty() && open_.front().released) {
+    flags(index_).released_until.value.store(open_.front().lease.end, std::memory_order_release);
+    open_.pop_front();
+  }
+}
+
+}  // namespace gradwire

@@ -1,0 +1,199 @@
+#include "collectives/transport/mpi_transport.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "collectives/transport/mpi_check.hpp"
+
+namespace gradwire {
+namespace {
+
+// A posted message travels in fragments that MPI sends with no handshake. A full fragment means
+// that another follows, so the last may be empty.
+constexpr std::size_t kFragmentBytes = 65536 - 128;
+
+MPI_Datatype mpi_type(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return MPI_FLOAT;
+    case DType::kFloat64:
+      return MPI_DOUBLE;
+    case DType::kInt8:
+      return MPI_INT8_T;
+    case DType::kUInt8:
+      return MPI_UINT8_T;
+    case DType::kInt16:
+      return MPI_INT16_T;
+    case DType::kInt32:
+      return MPI_INT32_T;
+    case DType::kInt64:
+      return MPI_INT64_T;
+    case DType::kBool:
+      return MPI_C_BOOL;
+    default:
+      throw TransportError(fmt::format("MPI cannot reduce {}", to_string(dtype)));
+  }
+}
+
+MPI_Op mpi_op(ReduceOp op, DType dtype) {
+  const bool logical = dtype == DType::kBool;
+  switch (op) {
+    case ReduceOp::kMin:
+      return logical ? MPI_LAND : MPI_MIN;
+    case ReduceOp::kMax:
+      return logical ? MPI_LOR : MPI_MAX;
+    case ReduceOp::kProduct:
+      return logical ? MPI_LAND : MPI_PROD;
+    default:
+      return logical ? MPI_LOR : MPI_SUM;
+  }
+}
+
+std::size_t length_of(const MPI_Status& status) {
+  int length = 0;
+  check_mpi(MPI_Get_count(&status, MPI_BYTE, &length), "MPI_Get_count");
+  return static_cast<std::size_t>(length);
+}
+
+}  // namespace
+
+MpiTransport::MpiTransport(std::unique_ptr<Communicator> communicator,
+                           std::vector<Doorbell*> doorbells)
+    : communicator_(std::move(communicator)),
+      doorbells_(std::move(doorbells)),
+      requests_(1, MPI_REQUEST_NULL),
+      transfers_(1),
+      mailbox_(allocate_bytes(kFragmentBytes)),
+      messages_posted_(doorbells_.size()) {
+  int* highest_tag = nullptr;
+  int found = 0;
+  check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &highest_tag, &found),
+            "MPI_Comm_get_attr");
+  mail_tag_ = found != 0 ? *highest_tag : 32767;
+  listen();
+}
+
+void MpiTransport::listen() {
+  check_mpi(MPI_Irecv(mailbox_.get(), mpi_count(kFragmentBytes), MPI_BYTE, MPI_ANY_SOURCE,
+                      mail_tag_, communicator_->get(), requests_.data()),
+            "MPI_Irecv");
+}
+
+MPI_Request* MpiTransport::track(Transfer transfer) {
+  ++transfer.pending->transfers;
+  transfers_.push_back(std::move(transfer));
+  return &requests_.emplace_back(MPI_REQUEST_NULL);
+}
+
+void MpiTransport::wake(int peer) {
+  if (Doorbell* doorbell = doorbells_[static_cast<std::size_t>(peer)]) doorbell->ring();
+}
+
+void MpiTransport::send(int peer, int tag, ConstBytes bytes, Pending& pending) {
+  check_mpi(MPI_Isend(bytes.data(), mpi_count(bytes.size()), MPI_BYTE, peer, tag,
+                      communicator_->get(), track({&pending})),
+            "MPI_Isend");
+  wake(peer);
+}
+
+void MpiTransport::receive(int peer, int tag, Bytes room, std::size_t& received_bytes,
+                           Pending& pending) {
+  check_mpi(MPI_Irecv(room.data(), mpi_count(room.size()), MPI_BYTE, peer, tag,
+                      communicator_->get(), track({&pending, &received_bytes})),
+            "MPI_Irecv");
+}
+
+void MpiTransport::post(int peer, std::vector<std::byte> message) {
+  const auto held = std::make_shared<std::vector<std::byte>>(std::move(message));
+  for (std::size_t offset = 0; offset <= held->size(); offset += kFragmentBytes) {
+    const int length = mpi_count(std::min(kFragmentBytes, held->size() - offset));
+    check_mpi(MPI_Isend(held->data() + offset, length, MPI_BYTE, peer, mail_tag_,
+                        communicator_->get(), track({&outgoing_mail_, nullptr, held})),
+              "MPI_Isend");
+  }
+  ++messages_posted_[static_cast<std::size_t>(peer)];
+  wake(peer);
+}
+
+void MpiTransport::allreduce(Bytes values, DType dtype, ReduceOp op, Pending& pending) {
+  check_mpi(
+      MPI_Iallreduce(MPI_IN_PLACE, values.data(), mpi_count(values.size() / size_of(dtype)),
+                     mpi_type(dtype), mpi_op(op, dtype), communicator_->get(), track({&pending})),
+      "MPI_Iallreduce");
+}
+
+bool MpiTransport::poll(const Deliver& deliver) {
+  finished_.resize(requests_.size());
+  statuses_.resize(requests_.size());
+  int count = 0;
+  const auto test = [&] {
+    return MPI_Testsome(mpi_count(requests_.size()), requests_.data(), &count, finished_.data(),
+                        statuses_.data());
+  };
+  // Open MPI looks at the requests first and at the network second, so what one call brings in
+  // only the next reports.
+  int code = test();
+  if (code == MPI_SUCCESS && count == 0) code = test();
+  if (code != MPI_ERR_IN_STATUS) check_mpi(code, "MPI_Testsome");
+  if (count <= 0) return false;
+
+  const MPI_Status* mail = nullptr;
+  for (std::size_t i = 0; i < static_cast<std::size_t>(count); ++i) {
+    const MPI_Status& status = statuses_[i];
+    if (code == MPI_ERR_IN_STATUS) check_mpi(status.MPI_ERROR, "a transfer between ranks");
+    if (finished_[i] == 0) {
+      mail = &status;
+      continue;
+    }
+    const Transfer& transfer = transfers_[static_cast<std::size_t>(finished_[i])];
+    --transfer.pending->transfers;
+    if (transfer.received_bytes != nullptr) {
+      *transfer.received_bytes = length_of(status);
+      wake(status.MPI_SOURCE);  // inside a host, a large send ends only when it has been read
+    }
+  }
+  for (std::size_t i = requests_.size(); i-- > 1;) {
+    if (requests_[i] != MPI_REQUEST_NULL) continue;
+    std::swap(requests_[i], requests_.back());
+    std::swap(transfers_[i], transfers_.back());
+    requests_.pop_back();
+    transfers_.pop_back();
+  }
+  if (mail != nullptr) open_mail(*mail, deliver);
+  return true;
+}
+
+void MpiTransport::open_mail(const MPI_Status& status, const Deliver& deliver) {
+  const int source = status.MPI_SOURCE;
+  const ConstBytes fragment(mailbox_.get(), length_of(status));
+  const bool last = fragment.size() < kFragmentBytes;
+  if (last) ++messages_received_;
+  if (last && !partial_mail_.contains(source)) {
+    deliver(source, fragment);
+  } else {
+    std::vector<std::byte>& message = partial_mail_[source];
+    message.insert(message.end(), fragment.begin(), fragment.end());
+    if (last) deliver(source, partial_mail_.extract(source).mapped());
+  }
+  listen();
+}
+
+void MpiTransport::close() {
+  std::uint64_t expected = 0;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Ireduce_scatter_block(messages_posted_.data(), &expected, 1, MPI_UINT64_T, MPI_SUM,
+                                      communicator_->get(), &request),
+            "MPI_Ireduce_scatter_block");
+  communicator_->wait(request, "shutting down");
+  communicator_->wait_until(
+      [&] {
+        poll([](int /*source*/, ConstBytes /*message*/) {});
+        return messages_received_ == expected && flushed();
+      },
+      "shutting down");
+  check_mpi(MPI_Cancel(requests_.data()), "MPI_Cancel");
+  communicator_->wait(requests_.front(), "shutting down");
+  communicator_->release();
+}
+
+}  // namespace gradwire

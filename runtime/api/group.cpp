@@ -1,0 +1,112 @@
+#include "gradwire/group.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/api/requests.hpp"
+#include "runtime/driver.hpp"
+#include "runtime/lane/lane.hpp"
+
+namespace gradwire {
+
+Group::Group(std::shared_ptr<Driver> driver, std::vector<int> ranks)
+    : driver_(std::move(driver)), ranks_(std::move(ranks)) {
+  const auto found = std::find(ranks_.begin(), ranks_.end(), driver_->topology().rank());
+  if (found != ranks_.end()) rank_ = static_cast<int>(found - ranks_.begin());
+}
+
+int Group::rank() const { return rank_; }
+int Group::size() const { return static_cast<int>(ranks_.size()); }
+const std::vector<int>& Group::ranks() const { return ranks_; }
+
+Lane& Group::lane() const {
+  if (!lane_) {
+    throw InvalidArgument(fmt::format("rank {} is not a member of the group of ranks {}",
+                                      driver_->topology().rank(), fmt::join(ranks_, ", ")));
+  }
+  return *lane_;
+}
+
+Handle Group::submit(std::shared_ptr<Operation> operation, bool will_wait) {
+  driver_->require_running();
+  PendingNames& names = lane().names();
+  names.claim(operation->name);
+  try {
+    driver_->enqueue([lane = lane_, operation] { lane->submit(operation); }, !will_wait);
+  } catch (...) {
+    names.release(operation->name);
+    throw;
+  }
+  return {std::move(operation), driver_};
+}
+
+Handle Group::allreduce_async(TensorView input, ReduceOptions options) {
+  return submit(request_allreduce(std::move(input), std::move(options)), false);
+}
+
+TensorView Group::allreduce(TensorView input, ReduceOptions options) {
+  return submit(request_allreduce(std::move(input), std::move(options)), true).wait();
+}
+
+Handle Group::broadcast_async(TensorView input, int root, OpOptions options) {
+  return submit(request_broadcast(std::move(input), root, size(), std::move(options)), false);
+}
+
+TensorView Group::broadcast(TensorView input, int root, OpOptions options) {
+  return submit(request_broadcast(std::move(input), root, size(), std::move(options)), true).wait();
+}
+
+Handle Group::allgather_async(TensorView input, OpOptions options) {
+  return submit(request_allgather(std::move(input), std::move(options)), false);
+}
+
+TensorView Group::allgather(TensorView input, OpOptions options) {
+  return submit(request_allgather(std::move(input), std::move(options)), true).wait();
+}
+
+Handle Group::reduce_scatter_async(TensorView input, ReduceOptions options) {
+  return submit(request_reduce_scatter(std::move(input), rank_, size(), std::move(options)), false);
+}
+
+TensorView Group::reduce_scatter(TensorView input, ReduceOptions options) {
+  Request request = request_reduce_scatter(std::move(input), rank_, size(), std::move(options));
+  return submit(std::move(request), true).wait();
+}
+
+Handle Group::alltoall_async(TensorView input, std::vector<std::int64_t> splits,
+                             OpOptions options) {
+  return submit(request_alltoall(std::move(input), std::move(splits), size(), std::move(options)),
+                false);
+}
+
+TensorView Group::alltoall(TensorView input, std::vector<std::int64_t> splits, OpOptions options) {
+  Request request =
+      request_alltoall(std::move(input), std::move(splits), size(), std::move(options));
+  return submit(std::move(request), true).wait();
+}
+
+Handle Group::barrier_async() { return submit(request_barrier(), false); }
+
+void Group::barrier() { submit(request_barrier(), true).wait(); }
+
+int Group::join() {
+  driver_->require_running();
+  Lane& own = lane();
+  const auto completion = std::make_shared<Completion>();
+  const bool whole_job = channel_ == Coordinator::kJobChannel;
+  driver_->with_coordinator([&](Coordinator& coordinator) {
+    own.join(completion);
+    if (whole_job && !completion->done()) coordinator.tell_services_of_join(true);
+  });
+  const auto last = static_cast<int>(Handle(completion, driver_).received_splits().at(0));
+  if (whole_job) {
+    driver_->with_coordinator(
+        [](Coordinator& coordinator) { coordinator.tell_services_of_join(false); });
+  }
+  return last;
+}
+
+}  // namespace gradwire

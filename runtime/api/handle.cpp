@@ -1,0 +1,33 @@
+#include "gradwire/handle.hpp"
+
+#include <utility>
+
+#include "runtime/driver.hpp"
+
+namespace gradwire {
+
+Handle::Handle(std::shared_ptr<Completion> completion, std::shared_ptr<Driver> driver)
+    : completion_(std::move(completion)), driver_(std::move(driver)) {}
+
+bool Handle::done() const { return completion_->done(); }
+
+bool Handle::wait_for(std::chrono::nanoseconds limit) const {
+  return done() || driver_->wait([this] { return done(); }, limit);
+}
+
+TensorView Handle::wait() const {
+  std::ignore = wait_for(Duration::max());
+  if (completion_->error()) std::rethrow_exception(completion_->error());
+  return completion_->result;
+}
+
+std::vector<std::int64_t> Handle::received_splits() const {
+  wait();
+  return completion_->received_splits;
+}
+
+void Handle::on_done(std::function<void(std::exception_ptr)> callback) const {
+  completion_->on_done(std::move(callback));
+}
+
+}  // namespace gradwire

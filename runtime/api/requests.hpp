@@ -1,0 +1,23 @@
+// Checks a caller's arguments and turns them into an Operation. What is wrong with them throws
+// InvalidArgument here, before anything is sent.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "gradwire/group.hpp"
+#include "runtime/operation.hpp"
+
+namespace gradwire {
+
+using Request = std::shared_ptr<Operation>;
+
+Request request_allreduce(TensorView input, ReduceOptions options);
+Request request_broadcast(TensorView input, int root, int size, OpOptions options);
+Request request_allgather(TensorView input, OpOptions options);
+Request request_reduce_scatter(TensorView input, int rank, int size, ReduceOptions options);
+Request request_alltoall(TensorView input, std::vector<std::int64_t> splits, int size,
+                         OpOptions options);
+Request request_barrier();
+
+}  // namespace gradwire

@@ -1,0 +1,131 @@
+#include "runtime/lane/executor.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace gradwire {
+namespace {
+
+JobShape shape_of(const Topology& placement, Duration latency) {
+  return {placement.size(), placement.hosts(), static_cast<int>(placement.neighbours().size()),
+          latency};
+}
+
+}  // namespace
+
+Executor::Executor(ServiceHost& host, Fabric& fabric, CompressionState& residuals,
+                   const WorkRules& rules, OnEnd on_end)
+    : host_(host),
+      fabric_(fabric),
+      residuals_(residuals),
+      rules_(rules),
+      on_end_(std::move(on_end)),
+      schedule_(host.policy()),
+      pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()) {}
+
+void Executor::fill(Ballot& ballot, int steps) {
+  // A ballot queues behind the slices in flight at each hop. This much slack keeps the link busy
+  // meanwhile; more would only put slices ahead of whatever the round brings.
+  const std::size_t window_slices = divide_up(pacer_.window_bytes(), pacer_.slice_bytes());
+  ballot.position =
+      schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(steps), 2));
+  ballot.slice_bytes = pacer_.slice_bytes();
+}
+
+void Executor::admit(const Ballot& merged, std::vector<Agreement> agreed) {
+  if (idle()) last_progress_ = host_.now();
+  std::vector<Job> jobs;
+  jobs.reserve(agreed.size());
+  for (Agreement& agreement : agreed) {
+    const JobId id = jobs_++;
+    const auto placed = works_.try_emplace(id, std::move(agreement), fabric_.placement.rank(),
+                                           fabric_.placement.size(), residuals_, rules_);
+    jobs.push_back(placed.first->second.job(id));
+  }
+  schedule_.admit(merged.position, std::move(jobs), pacer_.limits(merged.slice_bytes));
+}
+
+bool Executor::has_room() const {
+  if (in_flight_.size() >= kMaxSlicesInFlight) return false;
+  // The margin lets a small, urgent slice into a window that large ones have filled.
+  const std::size_t next = schedule_.next_bytes();
+  const std::size_t margin = next < pacer_.slice_bytes() / 4 ? pacer_.slice_bytes() : 0;
+  return in_flight_.empty() || bytes_in_flight_ + next <= pacer_.window_bytes() + margin;
+}
+
+bool Executor::step() {
+  bool progressed = false;
+  for (std::unique_ptr<InFlight>& place : in_flight_) {
+    if (!place || !place->exchange.advance()) continue;
+    progressed = true;
+    if (place->exchange.done()) retire(place);
+  }
+  // Bounded, because slices that need no peer end at once and would never fill the window.
+  for (std::size_t issued = 0;; ++issued) {
+    while (!in_flight_.empty() && !in_flight_.front()) in_flight_.pop_front();
+    if (issued == kMaxSlicesInFlight || !schedule_.ready() || !has_room()) break;
+    issue();
+    progressed = true;
+  }
+  if (progressed) last_progress_ = host_.now();
+  return progressed;
+}
+
+void Executor::issue() {
+  const std::uint64_t position = schedule_.position();
+  InFlight& next =
+      *in_flight_.emplace_back(std::make_unique<InFlight>(fabric_, position, schedule_.pop()));
+  bytes_in_flight_ += next.slice.bytes;
+  pacer_.on_start(host_.now());
+  pieces_.clear();
+  for (const Piece& piece : next.slice.pieces) {
+    pieces_.push_back({&works_.at(piece.job), piece.offset, piece.units});
+  }
+  next.exchange.start(Work::task(next.exchange, pieces_, next.slice.bytes));
+  if (next.exchange.done()) retire(in_flight_.back());
+}
+
+void Executor::retire(std::unique_ptr<InFlight>& place) {
+  const std::unique_ptr<InFlight> ended = std::move(place);
+  const Traffic& traffic = ended->exchange.traffic();
+  bytes_in_flight_ -= ended->slice.bytes;
+  pacer_.on_finish(host_.now(), std::max(traffic.link_sent_bytes, traffic.link_received_bytes));
+
+  Stats& stats = host_.stats();
+  ++stats.slices;
+  stats.bytes_sent += traffic.sent_bytes;
+  stats.bytes_sent_between_hosts += traffic.link_sent_bytes;
+  stats.bytes_before_compression += traffic.bytes_before_compression;
+  stats.bytes_after_compression += traffic.bytes_after_compression;
+
+  for (const Piece& piece : ended->slice.pieces) {
+    const auto found = works_.find(piece.job);
+    Work& work = found->second;
+    if (!work.complete(piece.units)) continue;
+    if (work.operation()) on_end_(*work.operation(), work.deliver());
+    works_.erase(found);
+  }
+}
+
+Attention Executor::attention() const {
+  if (idle()) return {};
+  const Duration nap = pacer_.nap(bytes_in_flight_);
+  if (nap > Duration{}) return {Attention::kStreaming, nap};
+  return {Attention::kWaiting};
+}
+
+std::optional<TimePoint> Executor::waiting_since() const {
+  return idle() ? std::nullopt : std::optional(last_progress_);
+}
+
+std::vector<std::shared_ptr<Operation>> Executor::operations() const {
+  std::vector<std::shared_ptr<Operation>> all;
+  for (const auto& [id, work] : works_) {
+    if (work.operation()) all.push_back(work.operation());
+  }
+  std::sort(all.begin(), all.end(),
+            [](const auto& a, const auto& b) { return a->order < b->order; });
+  return all;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,69 @@
+// Issues a group's slices in the agreed order, keeps a window of them in flight, and reports the
+// operations that end.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "collectives/exchange.hpp"
+#include "runtime/lane/work.hpp"
+#include "runtime/service.hpp"
+#include "scheduler/schedule.hpp"
+
+namespace gradwire {
+
+class Executor {
+ public:
+  using OnEnd = std::function<void(Operation&, std::exception_ptr)>;
+
+  Executor(ServiceHost& host, Fabric& fabric, CompressionState& residuals, const WorkRules& rules,
+           OnEnd on_end);
+
+  /// Writes this rank's promise and slice size into a ballot for a round of `steps` hops.
+  void fill(Ballot& ballot, int steps);
+  void admit(const Ballot& merged, std::vector<Agreement> agreed);
+
+  bool step();
+  [[nodiscard]] bool idle() const { return works_.empty(); }
+  [[nodiscard]] Attention attention() const;
+
+  /// When a slice last moved, if any is unfinished.
+  [[nodiscard]] std::optional<TimePoint> waiting_since() const;
+  /// This rank's operations that are agreed and unfinished, oldest first.
+  [[nodiscard]] std::vector<std::shared_ptr<Operation>> operations() const;
+
+ private:
+  struct InFlight {
+    InFlight(Fabric& fabric, std::uint64_t position, Slice issued)
+        : slice(std::move(issued)), exchange(fabric, position) {}
+    Slice slice;
+    Exchange exchange;
+  };
+
+  [[nodiscard]] bool has_room() const;
+  void issue();
+  void retire(std::unique_ptr<InFlight>& place);
+
+  ServiceHost& host_;
+  Fabric& fabric_;
+  CompressionState& residuals_;
+  const WorkRules& rules_;
+  OnEnd on_end_;
+
+  Schedule schedule_;
+  Pacer pacer_;
+  std::unordered_map<JobId, Work> works_;
+  JobId jobs_ = 0;
+  /// From the oldest slice in flight on. Those that have ended out of turn are null.
+  std::deque<std::unique_ptr<InFlight>> in_flight_;
+  std::size_t bytes_in_flight_ = 0;
+  TimePoint last_progress_{};
+  std::vector<WorkPiece> pieces_;
+};
+
+}  // namespace gradwire

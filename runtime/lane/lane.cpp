@@ -1,0 +1,174 @@
+#include "runtime/lane/lane.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A rank with nothing pending could only vote no. Holding its answer back for a moment lets its
+// next tensor ride on the round that a quicker rank has already started.
+constexpr Duration kIdleAnswerDelay = 2ms;
+// A rank that has left starts a round this often, so that a peer which stops is noticed.
+constexpr Duration kHeartbeat = 250ms;
+constexpr std::size_t kMaxLinesInReport = 12;
+
+}  // namespace
+
+Lane::Lane(ServiceHost& host, Channel channel, std::unique_ptr<Fabric> fabric)
+    : host_(host),
+      fabric_(std::move(fabric)),
+      negotiator_(fabric_->job_ranks, fabric_->placement.rank()),
+      rounds_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
+      executor_(host, *fabric_, residuals_, rules_,
+                [this](Operation& operation, std::exception_ptr error) {
+                  end(operation, std::move(error));
+                }) {}
+
+void Lane::end(Operation& operation, std::exception_ptr error) {
+  if (operation.done()) return;
+  operation.input = {};
+  operation.out.reset();
+  names_.release(operation.name);
+  ++host_.stats().operations;
+  host_.finish(operation, std::move(error));
+}
+
+void Lane::submit(const std::shared_ptr<Operation>& operation) {
+  std::exception_ptr error = failure_;
+  if (!error && (leaving_ || join_)) {
+    error = std::make_exception_ptr(StateError(
+        leaving_ ? "this rank has shut down, or removed the group, and can submit nothing more"
+                 : "this rank has called join, and can submit nothing until that returns"));
+  }
+  operation->submitted_at = host_.now();
+  if (!error) error = negotiator_.add(operation);
+  if (error) end(*operation, error);
+}
+
+void Lane::join(const std::shared_ptr<Completion>& completion) {
+  if (failure_) return host_.finish(*completion, failure_);
+  if (leaving_ || join_) {
+    const StateError error("this rank has already called join, or has shut down");
+    return host_.finish(*completion, std::make_exception_ptr(error));
+  }
+  join_ = completion;
+  joined_at_ = host_.now();
+  refuse_join_if_ranks_left();
+  if (join_) negotiator_.join();
+}
+
+void Lane::end_join(std::exception_ptr error) {
+  if (join_) host_.finish(*std::exchange(join_, nullptr), std::move(error));
+}
+
+void Lane::refuse_join_if_ranks_left() {
+  if (!join_ || negotiator_.left().empty()) return;
+  end_join(std::make_exception_ptr(
+      PeerError(fmt::format("join needs {}, which shut down or exited without calling it",
+                            negotiator_.name_ranks(negotiator_.left())))));
+}
+
+void Lane::leave() {
+  if (!std::exchange(leaving_, true)) negotiator_.leave();
+}
+
+bool Lane::finished() const { return everyone_left_ && executor_.idle(); }
+
+void Lane::on_message(int /*source*/, ConstBytes body) { rounds_.on_message(body); }
+
+bool Lane::is_busy() const {
+  return negotiator_.is_waiting() || !executor_.idle() || join_ || leaving_;
+}
+
+bool Lane::wants_round() const {
+  if (rounds_.active_since() || everyone_left_) return false;
+  if (negotiator_.has_news()) return true;
+  if (const auto called = rounds_.called_since()) {
+    return is_busy() || host_.now() - *called >= kIdleAnswerDelay;
+  }
+  return leaving_ && host_.now() - last_round_ >= kHeartbeat;
+}
+
+bool Lane::step() {
+  bool progressed = false;
+  if (wants_round()) {
+    Ballot ballot = negotiator_.take_ballot();
+    executor_.fill(ballot, rounds_.steps());
+    rounds_.enter(std::move(ballot));
+    progressed = true;
+  }
+  if (const auto merged = rounds_.advance()) {
+    conclude_round(*merged);
+    progressed = true;
+  }
+  return (!executor_.idle() && executor_.step()) || progressed;
+}
+
+void Lane::conclude_round(const Ballot& merged) {
+  last_round_ = host_.now();
+  Verdicts verdicts = negotiator_.apply(merged);
+  // Running out of data sooner than the others is no stall while they are still training.
+  if (!verdicts.agreed.empty()) joined_at_ = host_.now();
+  executor_.admit(merged, std::move(verdicts.agreed));
+  for (const Refusal& refusal : verdicts.refused) end(*refusal.operation, refusal.error);
+  if (verdicts.last_to_join && join_) {
+    join_->received_splits = {*verdicts.last_to_join};
+    end_join(nullptr);
+  }
+  refuse_join_if_ranks_left();
+  everyone_left_ = negotiator_.left().count() == fabric_->placement.size();
+}
+
+Attention Lane::attention() const {
+  Attention attention = executor_.attention();
+  if (is_busy() || rounds_.active_since()) attention.merge({Attention::kWaiting});
+  if (rounds_.called_since()) attention.merge({Attention::kIdle, kIdleAnswerDelay});
+  return attention;
+}
+
+std::optional<TimePoint> Lane::waiting_since() const {
+  const TimePoint never = TimePoint::max();
+  const TimePoint oldest =
+      std::min({negotiator_.waiting_since().value_or(never), rounds_.active_since().value_or(never),
+                executor_.waiting_since().value_or(never),
+                join_ ? std::max(joined_at_, host_.last_news()) : never});
+  return oldest == never ? std::nullopt : std::optional(oldest);
+}
+
+std::string Lane::describe_wait() const {
+  std::vector<std::string> lines;
+  if (join_) {
+    const RankSet missing = RankSet::all(fabric_->placement.size()) - negotiator_.joined() -
+                            RankSet::only(fabric_->placement.rank());
+    lines.push_back("join waits for " + negotiator_.name_ranks(missing));
+  }
+  for (const auto& operation : executor_.operations()) {
+    lines.push_back(quote_name(operation->name) + " is in transfer");
+  }
+  for (std::string& line : negotiator_.describe_waiting()) lines.push_back(std::move(line));
+  if (lines.empty()) {
+    return leaving_ ? "shutdown waits for the other ranks" : "negotiation waits for other ranks";
+  }
+  if (lines.size() > kMaxLinesInReport) {
+    const std::size_t more = lines.size() - kMaxLinesInReport;
+    lines.resize(kMaxLinesInReport);
+    lines.push_back(fmt::format("and {} more", more));
+  }
+  return fmt::format("{}", fmt::join(lines, "; "));
+}
+
+// The executor keeps its slices, and through them the tensors that a transfer may still touch.
+void Lane::fail(const std::exception_ptr& error) {
+  failure_ = error;
+  for (const auto& operation : negotiator_.abandon()) end(*operation, error);
+  for (const auto& operation : executor_.operations()) end(*operation, error);
+  end_join(error);
+}
+
+}  // namespace gradwire

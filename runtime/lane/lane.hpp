@@ -1,0 +1,68 @@
+// The collectives of one group of ranks: negotiation, then the schedule, then the exchange. Lanes
+// share only the transport, so a stalled one holds up no other.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "runtime/lane/executor.hpp"
+#include "runtime/lane/pending_names.hpp"
+#include "runtime/negotiation/negotiator.hpp"
+#include "runtime/negotiation/rounds.hpp"
+#include "runtime/service.hpp"
+
+namespace gradwire {
+
+class Lane final : public Service {
+ public:
+  Lane(ServiceHost& host, Channel channel, std::unique_ptr<Fabric> fabric);
+
+  /// Call these before the first operation, with the same rules on every rank.
+  [[nodiscard]] Fabric& fabric() { return *fabric_; }
+  [[nodiscard]] WorkRules& rules() { return rules_; }
+
+  /// The one member that any thread may use. Claim an operation's name before submitting it.
+  [[nodiscard]] PendingNames& names() { return names_; }
+  [[nodiscard]] CompressionState& residuals() { return residuals_; }
+
+  void submit(const std::shared_ptr<Operation>& operation);
+  /// `completion` ends when every rank has joined, with the last one as its only received split.
+  void join(const std::shared_ptr<Completion>& completion);
+
+  void on_message(int source, ConstBytes body) override;
+  bool step() override;
+  [[nodiscard]] Attention attention() const override;
+  [[nodiscard]] std::optional<TimePoint> waiting_since() const override;
+  void investigate() override { negotiator_.announce_all(); }
+  [[nodiscard]] std::string describe_wait() const override;
+  void leave() override;
+  [[nodiscard]] bool finished() const override;
+  void fail(const std::exception_ptr& error) override;
+
+ private:
+  [[nodiscard]] bool is_busy() const;
+  [[nodiscard]] bool wants_round() const;
+  void conclude_round(const Ballot& merged);
+  void end(Operation& operation, std::exception_ptr error);
+  void end_join(std::exception_ptr error);
+  void refuse_join_if_ranks_left();
+
+  ServiceHost& host_;
+  std::unique_ptr<Fabric> fabric_;
+  WorkRules rules_;
+  PendingNames names_;
+  CompressionState residuals_;
+  Negotiator negotiator_;
+  Rounds rounds_;
+  Executor executor_;
+
+  std::shared_ptr<Completion> join_;
+  TimePoint joined_at_{};
+  bool leaving_ = false;
+  bool everyone_left_ = false;
+  TimePoint last_round_{};
+  std::exception_ptr failure_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,250 @@
+#include "runtime/lane/work.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+#include <cmath>
+#include <utility>
+
+#include "collectives/algorithms/allreduce.hpp"
+#include "gradwire/error.hpp"
+
+namespace gradwire {
+namespace {
+
+// Bounds the scratch of a compressed slice, which must have room for the dense worst case, and
+// the time that encoding it keeps the coordinator from anything more urgent.
+constexpr std::size_t kMaxCodedUnitsPerRank = std::size_t{128} << 10;
+
+}  // namespace
+
+Work::Work(Agreement agreement, int rank, int size, CompressionState& residuals,
+           const WorkRules& rules)
+    : agreement_(std::move(agreement)),
+      descriptor_(agreement_.versions->front().descriptor),
+      rank_(static_cast<std::size_t>(rank)),
+      size_(static_cast<std::size_t>(size)),
+      residuals_(residuals),
+      rules_(rules) {
+  if (descriptor_.kind == OpKind::kBarrier) return;
+  if (descriptor_.compression.enabled()) codec_ = make_codec(descriptor_.compression);
+  const bool whole =
+      descriptor_.kind == OpKind::kAllreduce || descriptor_.kind == OpKind::kBroadcast;
+  if (whole) units_ = element_count(descriptor_.shape);
+  Shape shape = whole ? descriptor_.shape : lay_out_shares();
+  if (!operation()) return;
+  input_ = std::move(operation()->input);
+  choose_output(std::move(shape));
+}
+
+// Returns the shape of this rank's output.
+Shape Work::lay_out_shares() {
+  input_shares_ = std::make_unique<Shares>();
+  output_shares_ = std::make_unique<Shares>();
+  const std::size_t row = element_count(descriptor_.row_shape());
+  const auto elements = [row](std::int64_t rows) { return static_cast<std::size_t>(rows) * row; };
+  std::vector<std::int64_t> received(size_);
+  Shape shape{0};
+  shape.insert(shape.end(), descriptor_.row_shape().begin(), descriptor_.row_shape().end());
+
+  if (descriptor_.kind == OpKind::kReduceScatter) {
+    const auto ranks = static_cast<std::int64_t>(size_);
+    for (std::int64_t owner = 0; owner < ranks; ++owner) {
+      const std::int64_t rows = (descriptor_.rows() + ranks - 1 - owner) / ranks;
+      input_shares_->add(elements(rows));
+      if (std::cmp_equal(owner, rank_)) shape[0] = rows;
+    }
+    units_ = input_shares_->count(0);
+    return shape;
+  }
+
+  for (const auto& [version, ranks] : *agreement_.versions) {
+    for (const int sender : (ranks - agreement_.absent).ranks()) {
+      const bool split = descriptor_.kind == OpKind::kAlltoall;
+      received[static_cast<std::size_t>(sender)] = split ? version.splits[rank_] : version.rows();
+      units_ = std::max(
+          units_, elements(split ? *std::max_element(version.splits.begin(), version.splits.end())
+                                 : version.rows()));
+    }
+  }
+  for (const std::int64_t rows : received) {
+    output_shares_->add(elements(rows));
+    shape[0] += rows;
+  }
+  if (operation()) {
+    for (const std::int64_t rows : operation()->descriptor.splits)
+      input_shares_->add(elements(rows));
+    operation()->received_splits = std::move(received);
+  }
+  return shape;
+}
+
+void Work::choose_output(Shape shape) {
+  std::optional<TensorView>& out = operation()->out;
+  if (out && out->shape != shape) {
+    // Only now is the shape known. The peers are not at fault, so this rank still does its part.
+    error_ = std::make_exception_ptr(InvalidArgument(
+        fmt::format("{}: the output has shape {}, but the result has shape {}",
+                    quote_name(operation()->name), to_string(out->shape), to_string(shape))));
+    out.reset();
+  }
+  if (out && out->is_contiguous()) {
+    output_ = *std::exchange(out, std::nullopt);
+  } else {
+    output_ = allocate(descriptor_.dtype, std::move(shape));
+  }
+}
+
+std::exception_ptr Work::deliver() {
+  std::optional<TensorView>& strided = operation()->out;
+  if (strided) copy(output_, *strided);
+  operation()->result = strided ? *std::exchange(strided, std::nullopt) : std::move(output_);
+  input_ = {};
+  return error_;
+}
+
+Job Work::job(JobId id) const {
+  Job job{
+      .id = id, .priority = INT_MIN, .units = units_, .unit_bits = 8 * size_of(descriptor_.dtype)};
+  for (const Version& version : *agreement_.versions) {
+    if (agreement_.absent.empty() || !(version.ranks - agreement_.absent).empty()) {
+      job.priority = std::max(job.priority, version.descriptor.priority);
+    }
+  }
+  if (input_shares_) {
+    job.unit_bits *= std::max<std::size_t>(size_ - 1, 1);
+    return job;
+  }
+  if (descriptor_.kind == OpKind::kBarrier) return job;
+
+  if (codec_) {
+    job.unit_bits = static_cast<std::uint64_t>(std::max(1.0, std::ceil(codec_->typical_bits())));
+    job.max_units = kMaxCodedUnitsPerRank * std::min<std::size_t>(size_, 64);
+  } else if (descriptor_.kind == OpKind::kAllreduce) {
+    job.max_units = rules_.max_dense_slice_bytes / size_of(descriptor_.dtype);
+  }
+  const Descriptor& d = descriptor_;
+  const auto field = [](auto value, int shift) {
+    return static_cast<std::uint64_t>(value) << shift;
+  };
+  job.fusion_key = {1 | field(d.kind, 4) | field(d.dtype, 8) | field(d.op, 16) |
+                        field(d.compression.kind, 24) | field(d.root, 32),
+                    std::bit_cast<std::uint64_t>(d.prescale),
+                    std::bit_cast<std::uint64_t>(d.postscale),
+                    std::bit_cast<std::uint64_t>(d.compression.parameter)};
+  return job;
+}
+
+Reduction Work::reduction() const {
+  return {descriptor_.dtype, descriptor_.op, descriptor_.prescale, descriptor_.postscale,
+          descriptor_.op == ReduceOp::kAverage ? static_cast<std::int64_t>(size_) : 1};
+}
+
+Region Work::region(const TensorView& tensor, std::size_t offset, std::size_t count) const {
+  const std::size_t element_bytes = size_of(descriptor_.dtype);
+  auto* data = static_cast<std::byte*>(tensor.data);
+  return {data == nullptr ? nullptr : data + offset * element_bytes, count * element_bytes,
+          tensor.owner != nullptr};
+}
+
+// A piece covers the same range of every rank's share, as far as that share reaches.
+std::vector<Region> Work::regions(const TensorView& tensor, const Shares& shares,
+                                  const WorkPiece& piece) const {
+  std::vector<Region> all;
+  all.reserve(size_);
+  for (std::size_t rank = 0; rank < size_; ++rank) {
+    const std::size_t begin = std::min(piece.offset, shares.count(rank));
+    const std::size_t end = std::min(piece.offset + piece.units, shares.count(rank));
+    all.push_back(region(tensor, shares.starts[rank] + begin, end - begin));
+  }
+  return all;
+}
+
+// Made at the first slice and no sooner: a refused operation must leave its residual alone.
+Encoder* Work::encoder() {
+  if (encoder_ || !operation() || units_ == 0) return encoder_.get();
+  float* residual = nullptr;
+  if (descriptor_.compression.keeps_residual()) {
+    std::vector<float>& kept = residuals_[operation()->name];
+    if (kept.size() != units_) kept = std::vector<float>(units_);
+    residual = kept.data();
+  }
+  encoder_ = codec_->start({static_cast<const std::byte*>(input_.data), descriptor_.dtype, units_,
+                            static_cast<float>(descriptor_.prescale), residual});
+  return encoder_.get();
+}
+
+Task Work::allreduce_task(Exchange& exchange, std::span<const WorkPiece> pieces) {
+  std::vector<DenseRun> runs;
+  runs.reserve(pieces.size());
+  for (const auto& [work, offset, units] : pieces) {
+    const Region input = work->region(work->input_, offset, units);
+    const Region output = work->region(work->output_, offset, units);
+    runs.push_back({input.data, output.data, units, input.owned && output.owned});
+  }
+  const Work& first = *pieces.front().work;
+  return allreduce_dense(exchange, first.reduction(), std::move(runs),
+                         first.rules_.allreduce_by_library);
+}
+
+Task Work::coded_task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t bytes) {
+  std::vector<CodedRun> runs;
+  runs.reserve(pieces.size());
+  for (const auto& [work, offset, units] : pieces) {
+    runs.push_back(
+        {work->encoder(), {offset, units}, work->region(work->output_, offset, units).data});
+  }
+  const Work& first = *pieces.front().work;
+  const Reduction reduction = first.reduction();
+  const Finish finish{reduction.divisor, static_cast<float>(reduction.postscale)};
+  return allreduce_coded(exchange, {first.codec_.get(), reduction.dtype, finish}, std::move(runs),
+                         bytes);
+}
+
+Task Work::broadcast_task(Exchange& exchange, std::span<const WorkPiece> pieces) {
+  std::vector<Region> inputs;
+  std::vector<Region> outputs;
+  for (const auto& [work, offset, units] : pieces) {
+    inputs.push_back(work->region(work->input_, offset, units));
+    outputs.push_back(work->region(work->output_, offset, units));
+  }
+  return broadcast(exchange, pieces.front().work->descriptor_.root, std::move(inputs),
+                   std::move(outputs));
+}
+
+Task Work::reduce_scatter_task(Exchange& exchange, const WorkPiece& piece) const {
+  std::vector<DenseRun> parts;
+  for (const Region& input : regions(input_, *input_shares_, piece)) {
+    parts.push_back({input.data, nullptr, input.bytes / size_of(descriptor_.dtype), input.owned});
+  }
+  DenseRun& own = parts[rank_];
+  if (own.count > 0) own.output = region(output_, piece.offset, own.count).data;
+  return reduce_scatter(exchange, reduction(), std::move(parts));
+}
+
+Task Work::task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t slice_bytes) {
+  const WorkPiece& piece = pieces.front();
+  const Work& work = *piece.work;
+  switch (work.descriptor_.kind) {
+    case OpKind::kBroadcast:
+      return broadcast_task(exchange, pieces);
+    case OpKind::kReduceScatter:
+      return work.reduce_scatter_task(exchange, piece);
+    case OpKind::kAllgather: {
+      std::vector<Region> outputs = work.regions(work.output_, *work.output_shares_, piece);
+      const std::size_t count = outputs[work.rank_].bytes / size_of(work.descriptor_.dtype);
+      const Region input = work.region(work.input_, count > 0 ? piece.offset : 0, count);
+      return allgather(exchange, input, std::move(outputs));
+    }
+    case OpKind::kAlltoall:
+      return alltoall(exchange, work.regions(work.input_, *work.input_shares_, piece),
+                      work.regions(work.output_, *work.output_shares_, piece));
+    default:  // a barrier is an allreduce of nothing: agreeing on it was the point
+      return work.codec_ ? coded_task(exchange, pieces, slice_bytes)
+                         : allreduce_task(exchange, pieces);
+  }
+}
+
+}  // namespace gradwire

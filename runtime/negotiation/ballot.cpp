@@ -1,0 +1,84 @@
+#include "runtime/negotiation/ballot.hpp"
+
+#include <algorithm>
+
+#include "common/wire.hpp"
+
+namespace gradwire {
+namespace {
+
+void intersect(std::vector<SlotWord>& into, const std::vector<SlotWord>& other) {
+  auto theirs = other.begin();
+  for (SlotWord& word : into) {
+    while (theirs != other.end() && theirs->index < word.index) ++theirs;
+    word.bits &= theirs != other.end() && theirs->index == word.index ? theirs->bits : 0;
+  }
+  std::erase_if(into, [](SlotWord word) { return word.bits == 0; });
+}
+
+}  // namespace
+
+void Ballot::merge(const Ballot& other) {
+  if (abstains) {
+    ready = other.ready;
+  } else if (!other.abstains) {
+    intersect(ready, other.ready);
+  }
+  abstains = abstains && other.abstains;
+  for (const auto& [name, announcement] : other.announcements) {
+    announcements[name].merge(announcement);
+  }
+  joined |= other.joined;
+  left |= other.left;
+  position = std::max(position, other.position);
+  slice_bytes = std::min(slice_bytes, other.slice_bytes);
+}
+
+void Ballot::write(WireWriter& writer) const {
+  writer.choice(abstains);
+  writer.number(ready.size());
+  for (const SlotWord word : ready) {
+    writer.number(word.index);
+    writer.fixed(word.bits);
+  }
+  writer.number(announcements.size());
+  for (const auto& [name, announcement] : announcements) {
+    writer.text(name);
+    writer.number(announcement.order);
+    writer.number(announcement.versions.size());
+    for (const Version& version : announcement.versions) {
+      version.descriptor.write(writer);
+      version.ranks.write(writer);
+    }
+  }
+  joined.write(writer);
+  left.write(writer);
+  writer.number(position);
+  writer.number(slice_bytes);
+}
+
+Ballot Ballot::read(WireReader& reader, int group_size) {
+  Ballot ballot;
+  ballot.abstains = reader.choice(true);
+  ballot.ready.resize(reader.length());
+  for (SlotWord& word : ballot.ready) {
+    word.index = reader.number(UINT32_MAX);
+    word.bits = reader.fixed<std::uint64_t>();
+  }
+  for (std::size_t names = reader.length(); names > 0; --names) {
+    Announcement& announcement = ballot.announcements[std::string(reader.text())];
+    announcement.order = reader.number();
+    for (std::size_t versions = reader.length(); versions > 0; --versions) {
+      Descriptor descriptor = Descriptor::read(reader, group_size);
+      announcement.versions.push_back({std::move(descriptor), RankSet::read(reader, group_size)});
+    }
+    WireReader::require(!announcement.versions.empty());
+  }
+  ballot.joined = RankSet::read(reader, group_size);
+  ballot.left = RankSet::read(reader, group_size);
+  ballot.position = reader.number();
+  ballot.slice_bytes = reader.number();
+  return ballot;
+}
+
+}  // namespace gradwire

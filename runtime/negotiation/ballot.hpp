@@ -1,0 +1,51 @@
+// What a rank brings to a negotiation round. Merging is commutative and idempotent, so every rank
+// ends a round with the same ballot, by whatever paths the others' reached it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/negotiation/descriptor.hpp"
+
+namespace gradwire {
+
+/// 64 slots of the tensor cache. Words of zeros are left out.
+struct SlotWord {
+  std::uint64_t index = 0;
+  std::uint64_t bits = 0;
+};
+
+/// The full description of a tensor that is new, or has changed.
+struct Announcement {
+  /// Its place in the submission order of the rank that was earliest.
+  std::uint64_t order = UINT64_MAX;
+  Versions versions;
+
+  void merge(const Announcement& other) {
+    order = std::min(order, other.order);
+    merge_versions(versions, other.versions);
+  }
+};
+
+struct Ballot {
+  /// A rank that has joined holds nothing up, as if all its bits were set.
+  bool abstains = false;
+  /// The cached tensors that are ready, ascending. Merged by AND.
+  std::vector<SlotWord> ready;
+  std::map<std::string, Announcement> announcements;
+  /// The ranks that have joined, or left, since the last round.
+  RankSet joined;
+  RankSet left;
+  /// See Schedule::promise. The highest wins.
+  std::uint64_t position = 0;
+  /// The smallest wins.
+  std::uint64_t slice_bytes = UINT64_MAX;
+
+  void merge(const Ballot& other);
+  void write(WireWriter& writer) const;
+  static Ballot read(WireReader& reader, int group_size);
+};
+
+}  // namespace gradwire

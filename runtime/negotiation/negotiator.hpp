@@ -1,0 +1,109 @@
+// Decides which operations are ready on every rank, from the merged ballots alone. Every rank sees
+// the same ballots, so every rank reaches the same verdicts in the same order.
+//
+// A tensor that a rank describes as it did last time costs it one bit a round. Anything else it
+// announces once, in full; that throws the name out of the cache, so the other ranks announce too.
+#pragma once
+
+#include <exception>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/negotiation/ballot.hpp"
+#include "runtime/negotiation/tensor_cache.hpp"
+#include "runtime/operation.hpp"
+
+namespace gradwire {
+
+struct Agreement {
+  std::shared_ptr<const Versions> versions;
+  /// The ranks that have joined, and add nothing.
+  RankSet absent;
+  /// Null if this rank is absent.
+  std::shared_ptr<Operation> operation;
+};
+
+struct Refusal {
+  std::shared_ptr<Operation> operation;
+  std::exception_ptr error;
+};
+
+struct Verdicts {
+  std::vector<Agreement> agreed;
+  std::vector<Refusal> refused;
+  /// Set when every rank has joined.
+  std::optional<int> last_to_join;
+};
+
+/// Ranks are positions in the group; messages name them by `job_ranks`.
+class Negotiator {
+ public:
+  Negotiator(const std::vector<int>& job_ranks, int rank);
+
+  /// Returns an error, and keeps nothing, if the operation needs a rank that has left.
+  [[nodiscard]] std::exception_ptr add(const std::shared_ptr<Operation>& operation);
+  void join();
+  void leave();
+  /// Announces all that is waiting, after which every rank knows who lacks what.
+  void announce_all();
+
+  /// Whether this rank has something to say that it has not said.
+  [[nodiscard]] bool has_news() const { return has_news_; }
+  [[nodiscard]] bool is_waiting() const { return !waiting_.empty(); }
+  [[nodiscard]] const RankSet& left() const { return left_; }
+  [[nodiscard]] const RankSet& joined() const { return joined_; }
+
+  Ballot take_ballot();
+  Verdicts apply(const Ballot& merged);
+
+  [[nodiscard]] std::optional<TimePoint> waiting_since() const;
+  /// The announced operations and the ranks that lack each, oldest first.
+  [[nodiscard]] std::vector<std::string> describe_waiting() const;
+  [[nodiscard]] std::string name_ranks(const RankSet& positions) const;
+  /// Gives up all that is waiting.
+  std::vector<std::shared_ptr<Operation>> abandon();
+
+ private:
+  struct Waiting {
+    std::shared_ptr<Operation> operation;
+    /// Set while a bit stands for it.
+    std::optional<std::size_t> slot;
+  };
+
+  void announce(Waiting& waiting);
+  void evict(std::size_t slot);
+  std::shared_ptr<Operation> take(const std::string& name);
+  void agree_on_bits(const std::vector<SlotWord>& ready, Verdicts& verdicts);
+  void judge_announced(std::vector<std::string> names, Verdicts& verdicts);
+  void judge(const std::string& name, std::shared_ptr<const Versions> versions, RankSet absent,
+             Verdicts& verdicts);
+  void refuse_what_needs_leavers(Verdicts& verdicts);
+  [[nodiscard]] std::exception_ptr error_if_needs_leavers(const std::string& name) const;
+  [[nodiscard]] std::exception_ptr mismatch(const std::string& name,
+                                            const Versions& versions) const;
+
+  const std::vector<int>& job_ranks_;
+  int rank_;
+  RankSet everyone_;
+
+  // The same on every rank.
+  TensorCache cache_;
+  std::map<std::string, Announcement> announced_;
+  RankSet joined_;
+  RankSet left_;
+
+  // This rank's own.
+  std::unordered_map<std::string, Waiting> waiting_;
+  std::vector<std::uint64_t> ready_bits_;
+  Ballot next_;
+  bool has_news_ = false;
+  bool has_joined_ = false;
+  std::uint64_t submitted_ = 0;
+  std::uint64_t unnamed_ = 0;
+};
+
+}  // namespace gradwire

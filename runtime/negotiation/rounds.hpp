@@ -1,0 +1,60 @@
+// Merges all ranks' ballots in log2(N) steps, with no leader: in step k a rank sends what it has
+// merged so far to the rank 2^k ahead. Any rank may start a round, and the others follow.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "runtime/negotiation/ballot.hpp"
+#include "runtime/service.hpp"
+
+namespace gradwire {
+
+class Rounds {
+ public:
+  /// `job_ranks` are the group's members, and `rank` a position among them.
+  Rounds(ServiceHost& host, Channel channel, const std::vector<int>& job_ranks, int rank);
+
+  void on_message(ConstBytes body);
+
+  [[nodiscard]] int steps() const { return steps_; }
+  /// Since when this rank has been in a round.
+  [[nodiscard]] std::optional<TimePoint> active_since() const { return active_since_; }
+  /// Since when another rank has wanted a round that this one has not entered.
+  [[nodiscard]] std::optional<TimePoint> called_since() const { return called_since_; }
+
+  void enter(Ballot ballot);
+  /// Returns the merged ballot if the round has ended.
+  std::optional<Ballot> advance();
+
+ private:
+  struct Arrival {
+    std::uint64_t round;
+    int step;
+    Ballot ballot;
+  };
+
+  void send(std::uint64_t round, int step, const Ballot* ballot);
+  void call_others(std::uint64_t round, int below_step);
+
+  ServiceHost& host_;
+  Channel channel_;
+  const std::vector<int>& job_ranks_;
+  int rank_;
+  int steps_;
+
+  std::uint64_t round_ = 0;
+  int step_ = 0;
+  Ballot merged_;
+  std::optional<TimePoint> active_since_;
+  std::optional<TimePoint> called_since_;
+  /// A peer is at most one round ahead, so this is short.
+  std::vector<Arrival> arrivals_;
+
+  std::optional<std::uint64_t> newest_wanted_round_;
+  std::uint64_t called_round_ = 0;
+  int called_below_step_ = 1;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,119 @@
+#include "runtime/watchdog.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kCheckEvery = 50ms;
+constexpr Duration kLongestRollCall = 2s;
+
+}  // namespace
+
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& known) {
+    return known.what();
+  } catch (...) {
+    return "an unknown exception";
+  }
+}
+
+Watchdog::Watchdog(ServiceHost& host, const Settings& settings, Log log)
+    : host_(host),
+      warning_(settings.stall_warning),
+      timeout_(settings.timeout),
+      log_(std::move(log)) {}
+
+void Watchdog::check(const Services& services) {
+  const TimePoint now = host_.now();
+  if (now < next_check_) return;
+  next_check_ = now + kCheckEvery;
+
+  const TimePoint never = TimePoint::max();
+  TimePoint since = never;
+  for (const auto& [channel, service] : services) {
+    since = std::min(since, service->waiting_since().value_or(never));
+  }
+  const bool waiting = since != never;
+  const TimePoint warn_at =
+      waiting && warning_ > 0s ? std::max(since, last_warning_) + warning_ : never;
+  const TimePoint fail_at = waiting && timeout_ > 0s ? since + timeout_ : never;
+  const TimePoint due = std::min(warn_at, fail_at);
+  const Duration roll_call = std::min(kLongestRollCall, (due == fail_at ? timeout_ : warning_) / 2);
+
+  if (now < due - roll_call) return roll_called_at_.reset();
+  if (!roll_called_at_) {
+    roll_called_at_ = now;
+    present_ = RankSet::only(host_.rank());
+    post_to_others(Kind::kRollCall);
+    for (const auto& [channel, service] : services) service->investigate();
+  }
+  // The second test matters when this process was itself suspended, and wakes up past the deadline.
+  if (now < due || now < *roll_called_at_ + roll_call / 2) return;
+
+  if (now >= fail_at) {
+    throw TimeoutError(fmt::format("timed out after {:g} s (GRADWIRE_TIMEOUT_SECONDS): {}",
+                                   to_seconds(timeout_), describe(services)));
+  }
+  log_(Severity::kWarning,
+       fmt::format("stalled for {:.1f} s: {}", to_seconds(now - since), describe(services)));
+  last_warning_ = now;
+  roll_called_at_.reset();
+}
+
+std::string Watchdog::describe(const Services& services) const {
+  std::string text;
+  const RankSet silent = RankSet::all(host_.shape().ranks) - present_;
+  if (!silent.empty()) {
+    text = fmt::format("no answer from {} (stopped, or cut off)", to_string(silent));
+  }
+  for (const auto& [channel, service] : services) {
+    if (service->waiting_since()) text += (text.empty() ? "" : "; ") + service->describe_wait();
+  }
+  return text;
+}
+
+void Watchdog::post(int peer, Kind kind, std::string_view text) {
+  WireWriter message = ServiceHost::message(kChannel);
+  message.choice(kind);
+  message.text(text);
+  host_.post(peer, std::move(message));
+}
+
+void Watchdog::post_to_others(Kind kind, std::string_view text) {
+  for (int peer = 0; peer < host_.shape().ranks; ++peer) {
+    if (peer != host_.rank()) post(peer, kind, text);
+  }
+}
+
+void Watchdog::on_message(int source, ConstBytes body) {
+  WireReader reader(body);
+  const Kind kind = reader.choice(Kind::kFailed);
+  const std::string_view text = reader.text();
+  reader.finish();
+  if (kind == Kind::kRollCall) return post(source, Kind::kPresent);
+  if (kind == Kind::kPresent) return present_.insert(source);
+  told_of_failure_ = true;
+  if (kind == Kind::kTimedOut) throw TimeoutError(fmt::format("rank {} {}", source, text));
+  throw PeerError(fmt::format("rank {} failed: {}", source, text));
+}
+
+void Watchdog::report_failure(const std::exception_ptr& error) {
+  if (told_of_failure_) return;
+  try {
+    std::rethrow_exception(error);
+  } catch (const TimeoutError& timeout) {
+    post_to_others(Kind::kTimedOut, timeout.what());
+  } catch (...) {
+    post_to_others(Kind::kFailed, message_of(error));
+  }
+}
+
+}  // namespace gradwire
