@@ -32,6 +32,7 @@ target_link_libraries(gradwire_bench_parts
   PRIVATE gradwire_flags Boost::program_options nlohmann_json::nlohmann_json)
 
 add_executable(gradwire-bench
+  commands/codec.cpp
   commands/collective.cpp
   commands/info.cpp
   commands/replay.cpp

@@ -27,6 +27,7 @@ class Command {
   virtual std::size_t run(const Job& job, Report& report) = 0;
 };
 
+std::unique_ptr<Command> make_codec_command();
 std::unique_ptr<Command> make_collective_command(Collective collective);
 std::unique_ptr<Command> make_info_command();
 std::unique_ptr<Command> make_replay_command();

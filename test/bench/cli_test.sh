@@ -55,6 +55,16 @@ compression() {
   expect 0 'in place' "$(on 2)" allreduce -b 1M -e 1M --in-place --compression topk "${quick[@]}"
 }
 
+codec() {
+  expect 0 'encode +ratio' "" codec -b 2 -e 1M -f 700 --run 100K -d half "${quick[@]}" \
+    --json out.json
+  holds 'len(r) == 3 * 5 and all(x["wrong"] == 0 for x in r)'
+  expect 0 2bit:1 "$(on 2)" codec -e 1M --compression 2bit:1 "${quick[@]}" --json out.json
+  holds '[round(x["bits_per_element"], 2) for x in r] == [2]'
+  expect 2 'one of float' "" codec -d int32
+  expect 2 'not a codec' "" codec --compression none
+}
+
 hosts() {
   "$root/scripts/netlab" check
   # Each of the two hosts must send half of the tensor twice.
