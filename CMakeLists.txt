@@ -25,6 +25,7 @@ add_subdirectory(compression)
 add_subdirectory(collectives)
 add_subdirectory(runtime)
 add_subdirectory(runtime/store)
+add_subdirectory(bench)
 add_subdirectory(bindings/python)
 
 if(GRADWIRE_TESTS)

@@ -12,6 +12,7 @@ function(gradwire_test name)
   set_tests_properties(${name} PROPERTIES LABELS in_process TIMEOUT 600)
 endfunction()
 
+add_subdirectory(bench)
 add_subdirectory(collectives/reduce)
 add_subdirectory(common)
 add_subdirectory(compression)
