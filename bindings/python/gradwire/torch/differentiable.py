@@ -1,0 +1,235 @@
+"""Horovod's blocking collectives. Each is differentiable, with the gradient that Horovod gives it.
+
+A backward pass through one is itself collective, so every rank must run it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.torch import asynchronous, operations
+from gradwire.torch.asynchronous import member_names
+from gradwire.torch.compression import AnyCompression, Compression, codec_for
+from gradwire.torch.handles import memory_of, together
+from gradwire.torch.process_sets import ProcessSet, global_process_set
+from gradwire.torch.reduce_op import Average, ReduceOp, op_name
+
+_Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class _Collective(torch.autograd.Function):
+    """A linear map between lists of tensors, given with the map for their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, run: _Map, gradient: _Map, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradient = gradient
+        return tuple(run(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradient(gradients)
+
+
+def _apply(run: _Map, gradient: _Map, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
+        return list(_Collective.apply(run, gradient, *tensors))
+    return list(run(tensors))
+
+
+def _allreduce_all(
+    named: Sequence[tuple[str, Tensor]],
+    compression: AnyCompression,
+    op: str,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> list[Tensor]:
+    def run(_: Sequence[Tensor]) -> list[Tensor]:
+        handles = [
+            operations.allreduce(
+                process_set.group, tensor, None, name, op, prescale=prescale, postscale=postscale,
+                codec=codec_for(compression, memory_of(tensor).dtype),
+            )
+            for name, tensor in named
+        ]  # fmt: skip
+        return together(handles).wait()
+
+    def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
+        unnamed = list(member_names(None, gradients))
+        return _allreduce_all(unnamed, None, op, prescale, postscale, process_set)
+
+    return _apply(run, gradient, [tensor for _, tensor in named])
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: AnyCompression = Compression.none,
+    op: ReduceOp | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns the reduction of `tensor` over the ranks, by default their average."""
+    kind = op_name(op, average)
+    factors = prescale_factor, postscale_factor
+    plain = type(tensor) is Tensor and tensor.is_floating_point() and not tensor.requires_grad
+    if plain and compression is Compression.none:
+        # A metric is a few bytes, and the general path would cost more than sending them.
+        result = torch.empty_like(tensor)
+        process_set.group.native.allreduce(tensor, result, name or "", 0, kind, *factors, None)
+        return result
+    return _allreduce_all([(name or "", tensor)], compression, kind, *factors, process_set)[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: AnyCompression = Compression.none,
+    op: ReduceOp | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """Returns the reduction of each of `tensors`."""
+    named = list(member_names(name, tensors))
+    factors = prescale_factor, postscale_factor
+    return _allreduce_all(named, compression, op_name(op, average), *factors, process_set)
+
+
+def _allgather_all(named: Sequence[tuple[str, Tensor]], process_set: ProcessSet) -> list[Tensor]:
+    group = process_set.group
+    own_rows: list[tuple[int, int, torch.Size]] = []
+
+    def run(_: Sequence[Tensor]) -> list[Tensor]:
+        handle = together([operations.allgather(group, tensor, name) for name, tensor in named])
+        for operation, (_name, tensor) in zip(handle.operations, named, strict=True):
+            rows = operation.received_splits()
+            own_rows.append((sum(rows[: group.rank()]), rows[group.rank()], tensor.shape))
+        return handle.wait()
+
+    def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
+        averages = grouped_allreduce(gradients, process_set=process_set)
+        return [
+            average.narrow(0, start, length).reshape(shape)
+            for average, (start, length, shape) in zip(averages, own_rows, strict=True)
+        ]
+
+    return _apply(run, gradient, [tensor for _, tensor in named])
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Returns the ranks' tensors, concatenated along the first dimension, which may differ."""
+    return _allgather_all([(name or "", tensor)], process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Tensor]:
+    """Returns the concatenation of each of `tensors`."""
+    return _allgather_all(list(member_names(name, tensors)), process_set)
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns the tensor of `root_rank`, a rank of the whole job."""
+
+    def run(_: Sequence[Tensor]) -> list[Tensor]:
+        return [asynchronous.broadcast_async(tensor, root_rank, name, process_set).wait()]
+
+    def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
+        average = allreduce(gradients[0], process_set=process_set)
+        is_root = process_set.rank() == process_set.position_of(root_rank)
+        return [average if is_root else average * 0]
+
+    return _apply(run, gradient, [tensor])[0]
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends the next splits[r] rows to each rank r; by default, equal shares.
+
+    Returns the rows received. With `splits`, returns them and how many came from each rank.
+    """
+    received: list[Tensor] = []
+
+    def run(_: Sequence[Tensor]) -> list[Tensor]:
+        rows, counts = asynchronous.alltoall_async(tensor, splits, name, process_set).wait()
+        received.append(counts)
+        return [rows]
+
+    def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
+        return [alltoall(gradients[0], received[0], process_set=process_set)[0]]
+
+    rows = _apply(run, gradient, [tensor])[0]
+    return rows if splits is None else (rows, received[0].clone())
+
+
+def _reducescatter_all(
+    named: Sequence[tuple[str, Tensor]],
+    compression: AnyCompression,
+    op: ReduceOp,
+    process_set: ProcessSet,
+    prescale: float,
+    postscale: float,
+) -> list[Tensor]:
+    compressor = codec_for(compression, torch.float32).in_python("reducescatter")
+
+    def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+        packed = [compressor.compress(tensor) for tensor in tensors]
+        handles = [
+            asynchronous.reducescatter_async(part, name, op, process_set, prescale, postscale)
+            for (name, _), (part, _) in zip(named, packed, strict=True)
+        ]
+        return [
+            compressor.decompress(handle.wait(), context)
+            for handle, (_, context) in zip(handles, packed, strict=True)
+        ]
+
+    def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
+        factor = prescale * postscale * (process_set.group.size() if op_name(op) == "sum" else 1)
+        return grouped_allgather([part * factor for part in gradients], process_set=process_set)
+
+    return _apply(run, gradient, [tensor for _, tensor in named])
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: AnyCompression = Compression.none,
+    op: ReduceOp = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Reduces `tensor`, and returns this rank's share of the rows. Lower ranks take odd ones."""
+    rest = compression, op, process_set, prescale_factor, postscale_factor
+    return _reducescatter_all([(name or "", tensor)], *rest)[0]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    compression: AnyCompression = Compression.none,
+    op: ReduceOp = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    """Reduces each of `tensors`, and returns this rank's shares."""
+    rest = compression, op, process_set, prescale_factor, postscale_factor
+    return _reducescatter_all(list(member_names(name, tensors)), *rest)

@@ -1,0 +1,147 @@
+"""Starts the runtime's collectives on torch tensors. Horovod's API and torch.distributed's are
+both thin layers over these."""
+
+import torch
+from torch import Tensor
+
+import gradwire as gw
+from gradwire.torch.compression import EXACT, Codec
+from gradwire.torch.handles import Handle, memory_of, output_of
+
+
+def allreduce(
+    group: gw.Group,
+    tensor: Tensor,
+    out: Tensor | None,
+    name: str = "",
+    op: str = "sum",
+    *,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    codec: Codec = EXACT,
+    priority: int = 0,
+) -> Handle[Tensor]:
+    """Reduces into `out`, which may be `tensor`, or into a new tensor."""
+    source = memory_of(tensor)
+    if tensor.is_complex() and op not in ("sum", "average"):
+        raise gw.InvalidArgument(f"complex tensors can be summed or averaged, but have no {op}")
+    if codec.custom is not None:
+        custom = codec.custom
+        compressed, context = custom.compress(tensor.detach())
+        inner = allreduce(
+            group, compressed, None, name, op, prescale=prescale, postscale=postscale,
+            priority=priority,
+        )  # fmt: skip
+        return Handle(
+            inner.operations, lambda: _deliver(custom.decompress(inner.wait(), context), out)
+        )
+    result = torch.empty_like(tensor) if out is None else out
+    target = source if result is tensor else memory_of(result)
+    if (prescale != 1 or postscale != 1) and not source.is_floating_point():
+        scaled = _scale_integers(source, prescale)
+        whole = allreduce(group, scaled, None, name, op, codec=codec, priority=priority)
+        return Handle(
+            whole.operations, lambda: _deliver(_scale_integers(whole.wait(), postscale), result)
+        )
+    operation = group.native.allreduce_async(
+        source, target, name, priority, op, prescale, postscale, codec.native
+    )
+    return Handle((operation,), lambda: result)
+
+
+def sparse_allreduce(
+    group: gw.Group,
+    tensor: Tensor,
+    name: str = "",
+    op: str = "sum",
+    *,
+    codec: Codec = EXACT,
+    priority: int = 0,
+) -> Handle[Tensor]:
+    """Reduces a sparse COO tensor by gathering every rank's entries. The result is coalesced."""
+    what = f"the sparse tensor '{name}'" if name else "a sparse tensor"
+    if not isinstance(tensor, Tensor) or not tensor.is_sparse:
+        raise gw.InvalidArgument("a sparse allreduce takes a torch.sparse_coo tensor")
+    if op not in ("sum", "average"):
+        raise gw.InvalidArgument(f"{what} can be summed or averaged, but has no {op}")
+    compressor = codec.in_python(what)
+    entries = tensor.detach().coalesce()
+    compressed, context = compressor.compress(entries.values())
+    # An empty tensor costs no bytes, and has the runtime check that the ranks' shapes agree.
+    outline = compressed.new_empty((0, *tensor.shape))
+    shape, indices, values = (
+        allgather(group, part, name and f"{name}.{suffix}", priority=priority)
+        for part, suffix in (
+            (outline, "shape"),
+            (entries.indices().t().clone(memory_format=torch.contiguous_format), "indices"),
+            (compressed.clone(), "values"),
+        )
+    )
+
+    def assemble() -> Tensor:
+        gathered = compressor.decompress(values.wait(), context)
+        total = torch.sparse_coo_tensor(
+            indices.wait().t(), gathered, entries.shape, check_invariants=False
+        ).coalesce()
+        if op == "average":
+            rounding = None if gathered.is_floating_point() or gathered.is_complex() else "floor"
+            total.values().div_(group.size(), rounding_mode=rounding)
+        return total
+
+    return Handle((*shape.operations, *indices.operations, *values.operations), assemble)
+
+
+def broadcast(
+    group: gw.Group, tensor: Tensor, out: Tensor | None, root: int, name: str = ""
+) -> Handle[Tensor]:
+    """Copies the tensor of the rank at position `root` into `out`, or into a new tensor."""
+    source = memory_of(tensor)
+    result = torch.empty_like(tensor) if out is None else out
+    target = source if result is tensor else memory_of(result)
+    return Handle((group.native.broadcast_async(source, target, name, 0, root),), lambda: result)
+
+
+def allgather(
+    group: gw.Group, tensor: Tensor, name: str = "", *, priority: int = 0
+) -> Handle[Tensor]:
+    """Concatenates along the first dimension. A scalar is one row."""
+    source = memory_of(tensor)
+    rows = source.unsqueeze(0) if tensor.ndim == 0 else source
+    operation = group.native.allgather_async(rows, None, name, priority)
+    return Handle((operation,), lambda: output_of(operation, tensor))
+
+
+def alltoall(group: gw.Group, tensor: Tensor, splits: list[int], name: str = "") -> Handle[Tensor]:
+    """Sends the next splits[r] rows to each rank r; with no splits, equal shares."""
+    operation = group.native.alltoall_async(memory_of(tensor), None, name, 0, splits)
+    return Handle((operation,), lambda: output_of(operation, tensor))
+
+
+def reduce_scatter(
+    group: gw.Group,
+    tensor: Tensor,
+    name: str = "",
+    op: str = "sum",
+    *,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+) -> Handle[Tensor]:
+    """Reduces, and leaves each rank its share of the rows."""
+    source = memory_of(tensor)
+    if (prescale != 1 or postscale != 1) and not source.is_floating_point():
+        whole = reduce_scatter(group, _scale_integers(source, prescale), name, op)
+        return Handle(whole.operations, lambda: _scale_integers(whole.wait(), postscale))
+    operation = group.native.reduce_scatter_async(source, None, name, 0, op, prescale, postscale)
+    return Handle((operation,), lambda: output_of(operation, tensor))
+
+
+def _scale_integers(tensor: Tensor, factor: float) -> Tensor:
+    """The runtime scales only floating-point tensors, but Horovod scales integers and truncates."""
+    return tensor if factor == 1 else (tensor.double() * factor).to(tensor.dtype)
+
+
+def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return result
+    out.detach().copy_(result)
+    return out

@@ -1,0 +1,240 @@
+"""torch.distributed's collectives over a gradwire group: a ProcessGroup in pure Python."""
+
+# PyTorch's signatures also list overloads for its C++ bindings, which never reach an override.
+# mypy: disable-error-code="override, assignment"
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import gradwire as gw
+from gradwire.torch import operations
+from gradwire.torch.handles import Handle, together
+from gradwire.torch.work import Work
+
+BACKEND = "gradwire"
+
+_OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
+
+
+def _op(options: Any) -> str:
+    """Reads an options object, a ReduceOp, or None."""
+    chosen = getattr(options, "reduceOp", options)
+    name = "SUM" if chosen is None else getattr(chosen, "op", chosen).name
+    if name not in _OPS:
+        raise NotImplementedError(f"gradwire does not offer ReduceOp.{name}: use {', '.join(_OPS)}")
+    return _OPS[name]
+
+
+def _root(options: Any) -> int:
+    return int(getattr(options, "rootRank", options or 0))
+
+
+def _only(tensors: Sequence[Tensor] | Tensor) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise gw.InvalidArgument(f"gradwire takes one tensor a rank, not {len(tensors)}")
+    return tensors[0]
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [tensor.detach().reshape(-1) for tensor in tensors]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _spread(handle: Handle[Tensor], outputs: Sequence[Tensor]) -> Handle[list[Tensor]]:
+    """Fills `outputs`, one after another, from the handle's result."""
+
+    def deliver() -> list[Tensor]:
+        received, sizes = handle.wait().reshape(-1), [output.numel() for output in outputs]
+        if received.numel() != sum(sizes) or any(o.dtype != received.dtype for o in outputs):
+            raise gw.InvalidArgument(
+                f"{received.numel()} elements of {received.dtype} arrived, but the outputs hold "
+                f"{sizes} of {[output.dtype for output in outputs]}"
+            )
+        for output, part in zip(outputs, received.split_with_sizes(sizes), strict=True):
+            output.detach().copy_(part.view(output.shape))
+        return list(outputs)
+
+    return Handle(handle.operations, deliver)
+
+
+def _joined(handles: Sequence[Handle[list[Tensor]]]) -> Work:
+    whole = together(handles)
+    return Work(Handle(whole.operations, lambda: [t for part in whole.wait() for t in part]))
+
+
+def _not_offered(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"the gradwire backend does not offer {what}")
+
+    return refuse
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """Operations have no names here, so ranks match them by call order, as every backend does.
+
+    The methods go by the names that torch.distributed and DDP's C++ reducer call.
+    """
+
+    def __init__(self, group: gw.Group) -> None:
+        super().__init__(group.rank(), group.size())
+        self.group = group
+        self._labels = {"name": "", "description": ""}
+
+    def getBackendName(self) -> str:
+        return BACKEND
+
+    # PyTorch keeps these two in the C++ backends, of which this group has none.
+    def _set_group_name(self, name: str) -> None:
+        self._labels["name"] = name
+
+    def _set_group_desc(self, description: str) -> None:
+        self._labels["description"] = description
+
+    @property
+    def group_name(self) -> str:
+        return self._labels["name"]
+
+    @property
+    def group_desc(self) -> str:
+        return self._labels["description"]
+
+    def getGroupName(self) -> str:
+        return self.group_name
+
+    def allreduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work:
+        op = _op(opts)
+        listed = [tensors] if isinstance(tensors, Tensor) else tensors
+        return Work(together([self._allreduce(tensor, op) for tensor in listed]))
+
+    def _allreduce(self, tensor: Tensor, op: str) -> Handle[Tensor]:
+        if not tensor.is_sparse:
+            return operations.allreduce(self.group, tensor, tensor, op=op)
+        total = operations.sparse_allreduce(self.group, tensor, op=op)
+
+        def deliver() -> Tensor:
+            with torch.no_grad():
+                return tensor.copy_(total.wait())
+
+        return Handle(total.operations, deliver)
+
+    def reduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        tensor = _only(tensors)
+        out = tensor if _root(opts) == self.group.rank() else None
+        total = operations.allreduce(self.group, tensor, out, op=_op(opts))
+        return Work(Handle(total.operations, lambda: [tensor]))
+
+    def broadcast(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work:
+        tensor = _only(tensors)
+        return Work(together([operations.broadcast(self.group, tensor, tensor, _root(opts))]))
+
+    def allgather(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return _joined([self._gather_into(self._one_a_rank(outs), mine) for outs, mine in pairs])
+
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.allgather_into_tensor_coalesced([output], [input])
+
+    def allgather_into_tensor_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return _joined([self._gather_into([output], input) for output, input in pairs])
+
+    def _gather_into(self, outputs: Sequence[Tensor], input: Tensor) -> Handle[list[Tensor]]:
+        return _spread(operations.allgather(self.group, _flat([input])), outputs)
+
+    def gather(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        mine, root = _flat([_only(inputs)]), _root(opts)
+        wanted = self._one_a_rank(outputs[0]) if root == self.group.rank() else []
+        splits = [len(mine) if rank == root else 0 for rank in range(self.group.size())]
+        return Work(_spread(operations.alltoall(self.group, mine, splits), wanted))
+
+    def scatter(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
+    ) -> Work:
+        is_root = _root(opts) == self.group.rank()
+        nothing = [_only(outputs).new_empty(0)] * self.group.size()
+        return self._exchange(outputs, self._one_a_rank(inputs[0]) if is_root else nothing)
+
+    def alltoall(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        return self._exchange(self._one_a_rank(outputs), self._one_a_rank(inputs))
+
+    def _exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Work:
+        splits = [part.numel() for part in inputs]
+        return Work(_spread(operations.alltoall(self.group, _flat(inputs), splits), outputs))
+
+    def alltoall_base(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        return Work(_spread(operations.alltoall(self.group, input, list(input_splits)), [output]))
+
+    def reduce_scatter(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
+    ) -> Work:
+        parts = self._one_a_rank(inputs[0])
+        sizes, op = [part.numel() for part in parts], _op(opts)
+        if len(set(sizes)) == 1:
+            return self._reduce_scatter_base(_only(outputs), _flat(parts), opts)
+        total = operations.allreduce(self.group, _flat(parts), None, op=op)
+        share = Handle(
+            total.operations, lambda: torch.split(total.wait(), sizes)[self.group.rank()]
+        )
+        return Work(_spread(share, outputs))
+
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_tensor_coalesced([output], [input], opts)
+
+    def reduce_scatter_tensor_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        handles, op = [], _op(opts)
+        for output, input in zip(outputs, inputs, strict=True):
+            if input.numel() != output.numel() * self.group.size():
+                raise gw.InvalidArgument(
+                    f"the input has {input.numel()} elements, not {self.group.size()} times the "
+                    f"output's {output.numel()}"
+                )
+            share = operations.reduce_scatter(self.group, _flat([input]), op=op)
+            handles.append(_spread(share, [output]))
+        return _joined(handles)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return Work(Handle((self.group.native.barrier_async(),), list))
+
+    def _one_a_rank(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if len(tensors) != self.group.size():
+            raise gw.InvalidArgument(
+                f"expected a tensor for each of {self.group.size()} ranks, not {len(tensors)}"
+            )
+        return tensors
+
+    allreduce_coalesced = allreduce
+    # The names of later PyTorch releases.
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    all_to_all_single = alltoall_base
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+
+    send = recv = recv_anysource = _not_offered("send and recv: use a collective")
+    allgather_coalesced = _not_offered("all_gather_coalesced: use all_gather")
+    gather_single = gather_into_tensor = _not_offered("gathering into one tensor: use gather")
+    monitored_barrier = _not_offered("monitored_barrier: barrier names the missing ranks too")
+    _start_coalescing = _end_coalescing = _not_offered("coalescing on a device")
