@@ -1,10 +1,13 @@
 gradwire_layer(gradwire_store
   SOURCES
+    catalog.cpp
     checkpoint/file.cpp
     checkpoint/manifest.cpp
     checkpoint/reader.cpp
     checkpoint/safetensors.cpp
     checkpoint/writer.cpp
+    client.cpp
+    collective_call.cpp
     model/key.cpp
     model/layout.cpp
     model/optimizer.cpp
@@ -21,4 +24,7 @@ gradwire_layer(gradwire_store
     service/server.cpp
     service/store_service.cpp
     service/worker.cpp
-  USES Boost::headers fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB)
+    store.cpp
+    store_checkpoint.cpp
+    store_settings.cpp
+  USES gradwire_runtime Boost::headers hwy::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB)

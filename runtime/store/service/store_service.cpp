@@ -15,10 +15,9 @@ constexpr std::size_t kFragmentBytesBetweenHosts = 15 * 1024 + 512;
 constexpr std::size_t kFragmentBytesInHost = 4 * kFragmentBytesBetweenHosts;
 
 /// Another rank may ask a shard at any time, so even an idle one looks for messages this often.
-constexpr Duration kIdleNap = 2ms;
-/// And this often while requests keep coming: each nap delays a reply or an acknowledgement.
-constexpr Duration kAlertNap = 200us;
-constexpr Duration kAlertFor = 100ms;
+constexpr Duration kIdleNap = 3ms;
+/// And this often while its own worker waits: each nap delays a reply or an acknowledgement.
+constexpr Duration kBusyNap = 1ms;
 
 constexpr std::size_t kWaitsNamed = 5;
 
@@ -29,6 +28,11 @@ std::string_view noun(Verb verb) {
 }
 
 }  // namespace
+
+std::size_t fragment_bytes(const PaceSettings& settings, int hosts) {
+  return settings.slice_bytes.value_or(hosts == 1 ? kFragmentBytesInHost
+                                                  : kFragmentBytesBetweenHosts);
+}
 
 StoreService::StoreService(ServiceHost& host, Channel channel, StoreOptions options)
     : host_(host),
@@ -53,13 +57,17 @@ void StoreService::truncate(std::size_t id) {
 }
 
 void StoreService::submit(std::vector<Transfer> transfers) {
-  if (worker_.has_left()) throw StateError(kClosedMessage);
-  if (paused_) return paused_->push_back(std::move(transfers));
-  worker_.submit(std::move(transfers), server_.clips());
+  if (failure_ || worker_.has_left()) {
+    const auto error = failure_ ? failure_ : std::make_exception_ptr(StateError(kClosedMessage));
+    for (const Transfer& transfer : transfers) host_.finish(*transfer.completion, error);
+  } else if (paused_) {
+    paused_->push_back(std::move(transfers));
+  } else {
+    worker_.submit(std::move(transfers), server_.clips());
+  }
 }
 
 void StoreService::resume() {
-  if (worker_.has_left()) fail_paused(std::make_exception_ptr(StateError(kClosedMessage)));
   if (auto calls = std::exchange(paused_, std::nullopt)) {
     for (std::vector<Transfer>& call : *calls) submit(std::move(call));
   }
@@ -70,13 +78,7 @@ void StoreService::attend(std::shared_ptr<Meeting> meeting) {
   meetings_.attend(std::move(meeting), worker_.standing().epoch);
 }
 
-std::size_t StoreService::fragment_bytes() const {
-  return host_.pace_settings().slice_bytes.value_or(
-      host_.shape().hosts == 1 ? kFragmentBytesInHost : kFragmentBytesBetweenHosts);
-}
-
 void StoreService::on_message(int source, ConstBytes body) {
-  last_message_ = host_.now();
   for (WireReader reader(body); !reader.rest().empty();) on_record(source, reader);
 }
 
@@ -119,9 +121,7 @@ bool StoreService::step() {
 Attention StoreService::attention() const {
   const std::optional<Duration> drain = outbox_.nap();
   if (drain > Duration::zero()) return {Attention::kStreaming, *drain};
-  if (drain || worker_.busy() || meetings_.waiting_since()) return {Attention::kWaiting, kAlertNap};
-  const bool alert = last_message_ && host_.now() - *last_message_ < kAlertFor;
-  return {Attention::kIdle, alert ? kAlertNap : kIdleNap};
+  return {Attention::kWaiting, drain || worker_.busy() ? kBusyNap : kIdleNap};
 }
 
 std::optional<TimePoint> StoreService::waiting_since() const {
@@ -188,17 +188,16 @@ void StoreService::on_join(bool joined) {
   if (joined) worker_.join();
 }
 
-void StoreService::fail(const std::exception_ptr& error) {
-  worker_.fail(error);
-  meetings_.fail(error);
-  fail_paused(error);
+void StoreService::leave() {
+  resume();  // the service may be gone before a collective call that is under way ends
+  worker_.leave(Standing::kLost);
 }
 
-void StoreService::fail_paused(const std::exception_ptr& error) {
-  if (!paused_) return;
-  for (const std::vector<Transfer>& call : std::exchange(*paused_, {})) {
-    for (const Transfer& transfer : call) host_.finish(*transfer.completion, error);
-  }
+void StoreService::fail(const std::exception_ptr& error) {
+  failure_ = error;
+  worker_.fail(error);
+  meetings_.fail(error);
+  resume();
 }
 
 }  // namespace gradwire::store

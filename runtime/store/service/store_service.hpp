@@ -16,6 +16,9 @@ namespace gradwire::store {
 inline constexpr const char* kClosedMessage =
     "this rank has left the store: it was closed, or a collective call on it was interrupted";
 
+/// The size of a dense key's pieces and of a table's fragments.
+std::size_t fragment_bytes(const PaceSettings& settings, int hosts);
+
 class StoreService final : public Service {
  public:
   StoreService(ServiceHost& host, Channel channel, StoreOptions options);
@@ -24,7 +27,7 @@ class StoreService final : public Service {
   void install(Holding holding);
   /// Forgets the keys from `id` on, which nobody has used.
   void truncate(std::size_t id);
-  /// The accesses of one call. Throws StateError once the worker has left.
+  /// The accesses of one call. They fail if the worker has left, or the job has failed.
   void submit(std::vector<Transfer> transfers);
   /// Keeps what other threads submit during a collective call out of its way.
   void pause() { paused_.emplace(); }
@@ -33,8 +36,8 @@ class StoreService final : public Service {
   Worker& worker() { return worker_; }
   Server& server() { return server_; }
 
-  /// The size of a dense key's pieces and of a table's fragments. It is the same on every rank.
-  [[nodiscard]] std::size_t fragment_bytes() const;
+  /// Ends a store that never came into use, without waiting for the other ranks.
+  void discard() { discarded_ = true; }
 
   void on_message(int source, ConstBytes body) override;
   bool step() override;
@@ -43,8 +46,10 @@ class StoreService final : public Service {
   void investigate() override;
   [[nodiscard]] std::string describe_wait() const override;
   void on_join(bool joined) override;
-  void leave() override { worker_.leave(Standing::kLost); }
-  [[nodiscard]] bool finished() const override { return roster_.all_drained() && outbox_.idle(); }
+  void leave() override;
+  [[nodiscard]] bool finished() const override {
+    return discarded_ || (roster_.all_drained() && outbox_.idle());
+  }
   void fail(const std::exception_ptr& error) override;
 
  private:
@@ -55,7 +60,6 @@ class StoreService final : public Service {
     std::map<std::size_t, RankSet> holdups;
   };
 
-  void fail_paused(const std::exception_ptr& error);
   void on_record(int source, WireReader& reader);
   void answer(int worker);
   void on_answer(int shard, WireReader& reader);
@@ -69,7 +73,8 @@ class StoreService final : public Service {
   std::size_t keys_ = 0;
   std::optional<std::vector<std::vector<Transfer>>> paused_;
   std::optional<Findings> findings_;
-  std::optional<TimePoint> last_message_;
+  std::exception_ptr failure_;
+  bool discarded_ = false;
 };
 
 }  // namespace gradwire::store

@@ -148,7 +148,8 @@ bool Worker::step() {
   }
   const auto holds_up = [&](const auto& entry) { return holds_up_settling(entry.second); };
   if (!settling_ || std::any_of(live_.begin(), live_.end(), holds_up)) return false;
-  host_.finish(*std::exchange(settling_, std::nullopt)->completion, nullptr);
+  const Settling ended = *std::exchange(settling_, std::nullopt);
+  host_.finish(*ended.completion, ended.counts ? nullptr : take_unreported_error());
   return true;
 }
 

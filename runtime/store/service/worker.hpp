@@ -57,11 +57,10 @@ class Worker {
   /// Each key's pushes in this epoch.
   [[nodiscard]] std::vector<std::uint64_t> push_counts() const;
   /// Ends `completion` once the shards have served all that came before each key's push number
-  /// counts[key] + 1. With no counts: once every operation has ended.
+  /// counts[key] + 1. With no counts: once every operation has ended, and with the error of any
+  /// failed push that no pull has reported.
   void settle(std::optional<std::vector<std::uint64_t>> counts,
               std::shared_ptr<Completion> completion);
-  /// The error of a failed push that no pull has reported yet.
-  std::exception_ptr take_unreported_error();
 
   void on_applied(Ticket ticket);
   void on_failed(WireReader& reader);
@@ -120,6 +119,7 @@ class Worker {
   ConstBytes encode(Live& live, const Fragment& fragment);
   void on_progress(Live& live);
   void finish(Live& live);
+  std::exception_ptr take_unreported_error();
   void announce(const Standing& standing);
   [[nodiscard]] bool holds_up_settling(const Live& live) const;
   Live& find(Ticket ticket);

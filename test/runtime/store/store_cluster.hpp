@@ -88,7 +88,7 @@ class StoreCluster {
     return *keys_.back();
   }
 
-  [[nodiscard]] std::size_t fragment_bytes() const { return ranks_[0].service.fragment_bytes(); }
+  [[nodiscard]] std::size_t fragment_bytes() const { return store::fragment_bytes(pace_, size_); }
   [[nodiscard]] Transfer whole(const KeyInfo& key, Verb verb, const std::vector<float>& gradient,
                                const AccessOptions& options = {}) const {
     return whole_transfer(key, verb, writes(verb) ? tensor_of(gradient, key.shape) : TensorView{},

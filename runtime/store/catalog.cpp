@@ -1,0 +1,98 @@
+#include "runtime/store/catalog.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace gradwire::store {
+namespace {
+
+void count_elements(const KeyInfo& key, std::vector<std::size_t>& elements) {
+  if (key.table) return;
+  for (int shard = 0; shard < std::ssize(elements); ++shard) {
+    elements[shard] += key.layout.elements_on(shard);
+  }
+}
+
+}  // namespace
+
+std::vector<KeyPointer> Catalog::place(const std::vector<KeyDescription>& keys) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::size_t> elements = elements_;
+  std::vector<KeyPointer> placed;
+  for (const KeyDescription& key : keys) {
+    const auto emptiest = std::min_element(elements.begin(), elements.end()) - elements.begin();
+    const Layout layout =
+        key.table ? Layout::table(key.shape[0], key.shape[1], ranks_)
+                  : Layout::dense(element_count(key.shape), ranks_, static_cast<int>(emptiest),
+                                  fragment_bytes_ / size_of(key.dtype));
+    placed.push_back(
+        std::make_shared<KeyInfo>(KeyInfo{key, by_id_.size() + placed.size(), layout}));
+    count_elements(*placed.back(), elements);
+  }
+  return placed;
+}
+
+void Catalog::add(const KeyPointer& key) {
+  const std::lock_guard lock(mutex_);
+  by_name_.emplace(key->key, key);
+  by_id_.push_back(key);
+  count_elements(*key, elements_);
+}
+
+KeyPointer Catalog::find(const Key& key) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = by_name_.find(key);
+  return found == by_name_.end() ? nullptr : found->second;
+}
+
+KeyPointer Catalog::at(const Key& key) const {
+  if (KeyPointer found = find(key)) return found;
+  throw InvalidArgument(
+      fmt::format("the store has no key {}: make it with init or init_rows first", to_string(key)));
+}
+
+std::vector<KeyPointer> Catalog::keys() const {
+  const std::lock_guard lock(mutex_);
+  return by_id_;
+}
+
+std::optional<Optimizer> Catalog::optimizer() const {
+  const std::lock_guard lock(mutex_);
+  return optimizer_;
+}
+
+bool Catalog::has_optimizer() const {
+  const std::lock_guard lock(mutex_);
+  return optimizer_.has_value();
+}
+
+void Catalog::set_optimizer(const std::optional<Optimizer>& optimizer) {
+  const std::lock_guard lock(mutex_);
+  optimizer_ = optimizer;
+}
+
+Compression Catalog::compression(const KeyInfo& key) const {
+  const std::lock_guard lock(mutex_);
+  const auto own = compression_by_id_.find(key.id);
+  if (own != compression_by_id_.end()) return own->second;
+  return key.table ? Compression{} : compression_;
+}
+
+bool Catalog::has_own_codec(const KeyInfo& key) const {
+  const std::lock_guard lock(mutex_);
+  const auto own = compression_by_id_.find(key.id);
+  return own != compression_by_id_.end() && own->second.enabled();
+}
+
+void Catalog::set_compression(const Compression& compression,
+                              const std::optional<std::vector<KeyPointer>>& keys) {
+  const std::lock_guard lock(mutex_);
+  if (!keys) {
+    compression_ = compression;
+    return compression_by_id_.clear();
+  }
+  for (const KeyPointer& key : *keys) compression_by_id_[key->id] = compression;
+}
+
+}  // namespace gradwire::store

@@ -1,0 +1,60 @@
+// What lies behind a KVStore: its catalog, and the way from any thread to its service.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "runtime/store/catalog.hpp"
+#include "runtime/store/service/store_service.hpp"
+
+namespace gradwire::store {
+
+class Client {
+ public:
+  /// Collective.
+  Client(Runtime& runtime, StoreOptions store_options);
+  ~Client() { abandon(); }
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+
+  /// Runs `use` under the coordinator's lock. Throws if the service is gone or the job has failed.
+  void with_service(const std::function<void(StoreService&)>& use);
+  /// Does nothing in those cases.
+  void try_with_service(const std::function<void(StoreService&)>& use) noexcept;
+
+  [[nodiscard]] Handle handle(std::shared_ptr<Completion> completion) const;
+  void submit(std::vector<Transfer> transfers);
+  Handle submit(Transfer transfer);
+
+  /// Hands the shard new or changed holdings, and with them the optimizer whose state they have.
+  void install(std::vector<Holding> holdings, const std::optional<Optimizer>& optimizer);
+  /// Throws InvalidArgument for an optimizer that this store's mode cannot run.
+  void require_supported(const Optimizer& optimizer) const;
+
+  void close();
+  /// Leaves as a lost worker, unless it has closed.
+  void abandon() noexcept;
+
+  const int rank;
+  const int size;
+  const StoreOptions options;
+  Catalog catalog;
+  /// Held for the whole of a collective call.
+  std::mutex collective_mutex;
+
+ private:
+  /// Returns whether this is the first time.
+  bool begin_leaving();
+
+  std::shared_ptr<Driver> driver_;
+  /// The coordinator owns it, and frees the shard once every worker has left.
+  std::weak_ptr<StoreService> service_;
+  /// Keeps a submission from slipping in behind the worker's leaving.
+  std::mutex leaving_mutex_;
+  bool left_ = false;
+};
+
+}  // namespace gradwire::store

@@ -1,0 +1,204 @@
+// KVStore's life, and the calls that a worker makes on its own: pushes and pulls.
+#include "gradwire/store.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "runtime/store/collective_call.hpp"
+#include "runtime/store/service/access.hpp"
+
+namespace gradwire {
+
+using store::Transfer;
+using store::Verb;
+
+namespace {
+
+StoreOptions checked(StoreOptions options) {
+  if (options.staleness && options.mode != StoreMode::kAsync) {
+    throw InvalidArgument("staleness applies to an async store: in a sync one nobody is stale");
+  }
+  if (options.staleness.value_or(0) < 0) {
+    throw InvalidArgument(fmt::format("staleness must not be negative: {}", *options.staleness));
+  }
+  return options;
+}
+
+void require_pushable(const store::Client& client, const store::KeyInfo& key) {
+  const bool optimized = client.catalog.has_optimizer();
+  if (!optimized && client.options.mode == StoreMode::kAsync) {
+    throw StateError(
+        fmt::format("cannot push {}: an async store applies each push with an optimizer, so call "
+                    "set_optimizer first",
+                    to_string(key.key)));
+  }
+  if (optimized && !is_floating(key.dtype)) {
+    throw InvalidArgument(fmt::format("cannot push {}: an optimizer cannot update {}",
+                                      to_string(key.key), describe(key)));
+  }
+}
+
+Transfer push_transfer(const store::Catalog& catalog, const store::KeyInfo& key, Verb verb,
+                       std::optional<TensorView> gradient, AccessOptions options) {
+  if (!gradient) return empty_push_transfer(key, options);
+  if (!options.compression) options.compression = catalog.compression(key);
+  return whole_transfer(key, verb, std::move(*gradient), options, catalog.fragment_bytes());
+}
+
+/// Checks every access before it submits any.
+std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access> accesses) {
+  const store::Catalog& catalog = client.catalog;
+  std::vector<Transfer> transfers;
+  std::vector<Handle> handles;
+  std::set<std::size_t> pushed;
+  for (auto& [name, gradient, options] : accesses) {
+    const store::KeyPointer key = catalog.at(name);
+    // A pushpull shares its fragments only if each one carries a whole piece both ways.
+    const bool pulls_apart =
+        verb == Verb::kPull || (verb == Verb::kPushPull && (key->table || !gradient));
+    if (pushes(verb)) {
+      require_pushable(client, *key);
+      if (!pushed.insert(key->id).second) {
+        throw InvalidArgument(
+            fmt::format("one push names {} twice: sum its gradients first", to_string(name)));
+      }
+      AccessOptions for_push = options;
+      if (pulls_apart) for_push.out.reset();
+      transfers.push_back(push_transfer(catalog, *key, pulls_apart ? Verb::kPush : verb,
+                                        std::move(gradient), std::move(for_push)));
+      options.compression.reset();
+    }
+    if (pulls_apart) {
+      transfers.push_back(whole_transfer(*key, Verb::kPull, {}, options, catalog.fragment_bytes()));
+    }
+    handles.push_back(client.handle(transfers.back().completion));
+  }
+  client.submit(std::move(transfers));
+  return handles;
+}
+
+/// The caller may free its tensors once this throws, so one key's error waits for the others.
+std::vector<TensorView> wait_all(const std::vector<Handle>& handles) {
+  std::vector<TensorView> results;
+  std::exception_ptr first_error;
+  for (const Handle& handle : handles) {
+    try {
+      results.push_back(handle.wait());
+    } catch (const Error&) {
+      if (!first_error) first_error = std::current_exception();
+    }
+  }
+  if (first_error) std::rethrow_exception(first_error);
+  return results;
+}
+
+}  // namespace
+
+KVStore::KVStore(Runtime& runtime, StoreOptions options)
+    : client_(std::make_unique<store::Client>(runtime, checked(options))) {
+  std::string arguments = options.mode == StoreMode::kSync ? "sync" : "async";
+  if (options.staleness) arguments += fmt::format(", staleness={}", *options.staleness);
+  store::CollectiveCall(*client_, "KVStore").agree(arguments);
+}
+
+KVStore::~KVStore() = default;
+
+Handle KVStore::push_async(const Key& key, TensorView gradient, AccessOptions options) {
+  return push_async({Access{key, std::move(gradient), std::move(options)}}).front();
+}
+
+void KVStore::push(const Key& key, TensorView gradient, AccessOptions options) {
+  push_async(key, std::move(gradient), std::move(options)).wait();
+}
+
+Handle KVStore::pull_async(const Key& key, AccessOptions options) {
+  return submit(*client_, Verb::kPull, {Access{key, {}, std::move(options)}}).front();
+}
+
+TensorView KVStore::pull(const Key& key, AccessOptions options) {
+  return pull_async(key, std::move(options)).wait();
+}
+
+Handle KVStore::pushpull_async(const Key& key, TensorView gradient, AccessOptions options) {
+  return pushpull_async({Access{key, std::move(gradient), std::move(options)}}).front();
+}
+
+TensorView KVStore::pushpull(const Key& key, TensorView gradient, AccessOptions options) {
+  return pushpull_async(key, std::move(gradient), std::move(options)).wait();
+}
+
+std::vector<Handle> KVStore::push_async(std::vector<Access> accesses) {
+  return submit(*client_, Verb::kPush, std::move(accesses));
+}
+
+void KVStore::push(std::vector<Access> accesses) { wait_all(push_async(std::move(accesses))); }
+
+std::vector<Handle> KVStore::pull_async(std::vector<Access> accesses) {
+  return submit(*client_, Verb::kPull, std::move(accesses));
+}
+
+std::vector<TensorView> KVStore::pull(std::vector<Access> accesses) {
+  return wait_all(pull_async(std::move(accesses)));
+}
+
+std::vector<Handle> KVStore::pushpull_async(std::vector<Access> accesses) {
+  return submit(*client_, Verb::kPushPull, std::move(accesses));
+}
+
+std::vector<TensorView> KVStore::pushpull(std::vector<Access> accesses) {
+  return wait_all(pushpull_async(std::move(accesses)));
+}
+
+Handle KVStore::row_sparse_push_async(const Key& key, const TensorView& row_ids,
+                                      const TensorView& rows, AccessOptions options) {
+  const store::Catalog& catalog = client_->catalog;
+  const store::KeyPointer info = catalog.at(key);
+  require_pushable(*client_, *info);
+  if (!options.compression && catalog.has_own_codec(*info)) {
+    options.compression = catalog.compression(*info);  // to be refused
+  }
+  return client_->submit(
+      row_push_transfer(*info, row_ids, rows, options, catalog.fragment_bytes()));
+}
+
+void KVStore::row_sparse_push(const Key& key, const TensorView& row_ids, const TensorView& rows,
+                              AccessOptions options) {
+  row_sparse_push_async(key, row_ids, rows, std::move(options)).wait();
+}
+
+PendingRows KVStore::row_sparse_pull_async(const Key& key, const TensorView& row_ids,
+                                           const AccessOptions& options) {
+  const store::Catalog& catalog = client_->catalog;
+  auto [ids, transfer] =
+      row_pull_transfer(*catalog.at(key), row_ids, options, catalog.fragment_bytes());
+  return {std::move(ids), client_->submit(std::move(transfer))};
+}
+
+Rows KVStore::row_sparse_pull(const Key& key, const TensorView& row_ids,
+                              const AccessOptions& options) {
+  const PendingRows pending = row_sparse_pull_async(key, row_ids, options);
+  return {pending.ids, pending.rows.wait()};
+}
+
+double KVStore::learning_rate(const Key& key) {
+  const store::KeyPointer info = client_->catalog.at(key);
+  if (!client_->catalog.has_optimizer()) {
+    throw StateError("the store has no learning rate: call set_optimizer first");
+  }
+  return client_->submit(rate_transfer(*info)).wait().values<double>().front();
+}
+
+void KVStore::close() { client_->close(); }
+
+StoreOptions KVStore::options() const { return client_->options; }
+
+std::optional<Optimizer> KVStore::optimizer() const { return client_->catalog.optimizer(); }
+
+std::vector<KeyDescription> KVStore::keys() const {
+  std::vector<KeyDescription> descriptions;
+  for (const store::KeyPointer& key : client_->catalog.keys()) descriptions.push_back(*key);
+  return descriptions;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,173 @@
+// KVStore's save and load: which rank does what, and when. checkpoint/ handles the files.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "runtime/store/checkpoint/reader.hpp"
+#include "runtime/store/checkpoint/writer.hpp"
+#include "runtime/store/collective_call.hpp"
+#include "runtime/store/model/optimizer.hpp"
+
+namespace gradwire {
+
+using store::CollectiveCall;
+using store::Holding;
+using store::KeyPointer;
+using store::KeySnapshot;
+using store::Manifest;
+using store::StoreService;
+
+namespace {
+
+constexpr auto kMustBeWhole = CollectiveCall::Rounds::kMustBeWhole;
+
+std::string quoted(const std::string& folder) {
+  if (folder.empty()) throw InvalidArgument("a checkpoint needs the name of a folder");
+  return "'" + folder + "'";
+}
+
+/// What the manifest needs from one shard: its file, and the progress of the keys that it holds.
+std::string write_report(const store::Fingerprint& file, const std::vector<KeySnapshot>& keys) {
+  WireWriter writer;
+  writer.number(file.bytes);
+  writer.number(file.crc32);
+  for (const KeySnapshot& key : keys) {
+    if (key.holding.progress.empty()) continue;
+    const auto [rounds, pushes, updates] = key.holding.progress.front();
+    writer.number(key.holding.info->id);
+    for (const std::int64_t count : {rounds, pushes, updates}) writer.signed_number(count);
+  }
+  return store::as_text(writer);
+}
+
+void read_report(const std::string& report, Manifest& manifest) {
+  WireReader reader = store::reader_of(report);
+  manifest.shards.push_back({reader.number(), static_cast<std::uint32_t>(reader.number())});
+  while (!reader.rest().empty()) {
+    store::Progress& progress = manifest.keys.at(reader.number()).progress;
+    progress = {reader.signed_number(), reader.signed_number(), reader.signed_number()};
+  }
+}
+
+/// A holding for each of the manifest's keys, in its order. Those of keys that the store has
+/// already share their arrays, so loading takes no second copy of a table.
+std::vector<KeySnapshot> holdings_for(const Manifest& manifest, const store::Client& client,
+                                      const std::vector<Holding>& existing) {
+  std::vector<KeyDescription> missing;
+  for (const store::SavedKey& saved : manifest.keys) {
+    const KeyDescription& wanted = saved.description;
+    const KeyPointer key = client.catalog.find(wanted.key);
+    if (!key) {
+      missing.push_back(wanted);
+    } else if (describe(*key) != store::describe(wanted)) {
+      throw CheckpointError(fmt::format("{} is {} in the checkpoint, but {} in the store",
+                                        to_string(wanted.key), store::describe(wanted),
+                                        describe(*key)));
+    }
+  }
+  const std::vector<KeyPointer> placed = client.catalog.place(missing);
+  auto next = placed.begin();
+  std::vector<KeySnapshot> keys;
+  for (const store::SavedKey& saved : manifest.keys) {
+    const KeyPointer key = client.catalog.find(saved.description.key);
+    keys.push_back({key ? existing[key->id] : Holding(*next++, client.rank)});
+  }
+  return keys;
+}
+
+}  // namespace
+
+void KVStore::save(const std::string& folder) {
+  CollectiveCall call(*client_, "save");
+  call.agree_and_settle(quoted(folder), kMustBeWhole);
+  const bool leads = client_->rank == 0;
+
+  Manifest manifest{.optimizer = client_->catalog.optimizer()};
+  std::vector<KeySnapshot> keys;
+  for (Holding& holding : call.holdings()) {
+    const store::KeyInfo& key = *holding.info;
+    manifest.keys.push_back({key, holding.multipliers, {}, saved_parts(key.layout)});
+    keys.push_back({std::move(holding)});
+  }
+  client_->with_service([&](StoreService& service) {
+    for (KeySnapshot& key : keys) key.residual = service.worker().residual(key.holding.info->id);
+  });
+
+  const auto begin = [&] { return std::to_string(leads ? store::begin_checkpoint(folder) : 0); };
+  manifest.generation = std::stoll(call.gather(begin).front());
+  std::vector<std::string> reports;
+  try {
+    reports = call.gather([&] {
+      const auto path = store::shard_path(folder, manifest.generation, client_->rank);
+      return write_report(write_shard(path, keys, manifest.optimizer), keys);
+    });
+  } catch (const Error&) {
+    if (leads) store::abandon_checkpoint(folder, manifest.generation);
+    throw;
+  }
+  call.together([&] {
+    if (!leads) return;
+    for (const std::string& report : reports) read_report(report, manifest);
+    commit_checkpoint(folder, manifest);
+  });
+}
+
+void KVStore::load(const std::string& folder) {
+  CollectiveCall call(*client_, "load");
+  call.agree_and_settle(quoted(folder), kMustBeWhole);
+
+  const std::optional<Optimizer> previous = client_->catalog.optimizer();
+  std::optional<Optimizer> optimizer;
+  std::optional<store::CheckpointReader> reader;
+  std::vector<Holding> holdings = call.holdings();
+  std::vector<KeySnapshot> loaded;
+  const std::vector<std::string> versions = call.gather([&] {
+    const Manifest& manifest = reader.emplace(folder, client_->rank, client_->size).manifest();
+    optimizer = manifest.optimizer ? manifest.optimizer : previous;
+    if (optimizer) client_->require_supported(*optimizer);
+    for (Holding& holding : holdings) holding.allocate_state(optimizer);
+    loaded = holdings_for(manifest, *client_, holdings);
+    for (KeySnapshot& key : loaded) key.holding.allocate_state(optimizer);
+    reader->verify();
+    store::Fingerprint version;
+    const std::string text = format_manifest(manifest);
+    version.add(std::as_bytes(std::span(text)));
+    return std::to_string(version.crc32);
+  });
+  if (std::set(versions.begin(), versions.end()).size() > 1) {
+    throw CheckpointError(fmt::format(
+        "the ranks see different checkpoints in {}: load from a folder that all share", folder));
+  }
+
+  const std::size_t old_keys = holdings.size();
+  const auto restore = [&] {
+    for (Holding& holding : holdings) {
+      if (optimizer)
+        holding.reset_state(*optimizer, store::state_arrays_kept(previous, *optimizer));
+    }
+    reader->restore(loaded);
+    for (KeySnapshot& key : loaded) {
+      if (optimizer && !reader->manifest().optimizer) key.holding.reset_state(*optimizer);
+      holdings.push_back(key.holding);
+    }
+    client_->install(holdings, optimizer);
+    client_->with_service([&](StoreService& service) {
+      for (KeySnapshot& key : loaded)
+        service.worker().residual(key.holding.info->id) = key.residual;
+    });
+  };
+  try {
+    call.together(restore);
+  } catch (const Error& error) {
+    client_->abandon();
+    throw CheckpointError(fmt::format(
+        "{}. The checkpoint had passed its checks and is partly loaded, so the store is now closed",
+        error.what()));
+  }
+  for (const KeySnapshot& key : loaded) {
+    if (key.holding.info->id >= old_keys) client_->catalog.add(key.holding.info);
+  }
+}
+
+}  // namespace gradwire
