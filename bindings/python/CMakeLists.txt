@@ -36,6 +36,7 @@ nanobind_add_module(gradwire_python NB_DOMAIN gradwire NB_SUPPRESS_WARNINGS NOMI
   extension/handover.cpp
   extension/module.cpp
   extension/runtime.cpp
+  extension/store.cpp
   extension/tensors.cpp)
 target_include_directories(gradwire_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(gradwire_python PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")

@@ -14,6 +14,12 @@ namespace gradwire::python {
 /// For every call that may block: other Python threads run meanwhile.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+template <class Function>
+auto without_gil(Function function) {
+  const nb::gil_scoped_release unlocked;
+  return function();
+}
+
 /// _core.Handle. A handle keeps its output alive, so dropping one may return a loan.
 class PyHandle {
  public:
@@ -34,5 +40,6 @@ class PyHandle {
 void bind_handle(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_runtime(nb::module_& module);
+void bind_store(nb::module_& module);
 
 }  // namespace gradwire::python

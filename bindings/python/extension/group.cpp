@@ -114,12 +114,6 @@ CompressionState import_state(const ArraysByName& arrays) {
   return state;
 }
 
-template <class Function>
-auto without_gil(Function function) {
-  const nb::gil_scoped_release unlocked;
-  return function();
-}
-
 void bind_residuals(nb::class_<Group>& group) {
   group
       .def("compression_state",

@@ -8,6 +8,7 @@
 #include "bindings/python/extension/bindings.hpp"
 #include "bindings/python/extension/tensors.hpp"
 #include "gradwire/error.hpp"
+#include "gradwire/store.hpp"
 
 namespace gradwire::python {
 namespace {
@@ -88,10 +89,12 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   translate<PeerError>("PeerError");
   translate<TimeoutError>("TimeoutError");
   translate<TransportError>("TransportError");
+  translate<CheckpointError>("CheckpointError");
 
   bind_handle(module);
   bind_group(module);
   bind_runtime(module);
+  bind_store(module);
 
   module.def("bfloat16_bits", &bfloat16_bits);
   module.def("leak", [](nb::handle thing) { thing.inc_ref(); });

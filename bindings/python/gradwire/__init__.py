@@ -9,6 +9,7 @@ total = gw.allreduce(x, name="x")
 from gradwire._core import Compression, __version__
 from gradwire.compression import CompressionSpec, parse_compression
 from gradwire.errors import (
+    CheckpointError,
     Error,
     InvalidArgument,
     MismatchError,
@@ -34,6 +35,7 @@ from gradwire.job import (
     stats,
     world,
 )
+from gradwire.store import KVStore
 
 rank = world.rank
 size = world.size
@@ -57,12 +59,14 @@ gather_compression_state = world.gather_compression_state
 load_gathered_compression_state = world.load_gathered_compression_state
 
 __all__ = [
+    "CheckpointError",
     "Compression",
     "CompressionSpec",
     "Error",
     "Group",
     "Handle",
     "InvalidArgument",
+    "KVStore",
     "MismatchError",
     "PeerError",
     "StateError",

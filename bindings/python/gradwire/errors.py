@@ -27,3 +27,7 @@ class TimeoutError(Error):
 
 class TransportError(Error):
     """MPI failed, or bytes from a peer made no sense. Fatal, like TimeoutError."""
+
+
+class CheckpointError(Error):
+    """A store's checkpoint could not be written, or is missing, damaged or too new."""

@@ -1,0 +1,120 @@
+"""The store across whole jobs: restarts on other rank counts, and workers that fail."""
+
+import numpy as np
+import pytest
+
+from launch import run_code
+
+PRELUDE = """
+    import os, signal, sys, time
+    import numpy as np
+    import gradwire as gw
+    gw.init()
+    kv = gw.KVStore()
+"""
+
+ADAM = """
+    def train(steps):
+        for step in steps:
+            # Whole numbers, of which rank 0 pushes what the others leave of one fixed sum.
+            gradient = np.arange(30_000, dtype=np.float32) % 7 - step
+            mine = gradient - (gw.size() - 1) if gw.rank() == 0 else np.ones_like(gradient)
+            kv.push("w", mine)
+            kv.row_sparse_push("emb", [1, step + 2], mine[:8].reshape(2, 4))
+        return np.concatenate([kv.pull("w"), kv.pull("emb").ravel()])
+"""
+
+
+def test_on_three_ranks_a_table_starts_and_adam_resumes_as_on_two(tmp_path):
+    first = f"""
+    kv.init("w", np.ones(30_000, np.float32))
+    kv.init_rows("emb", 10, 4, "normal:1")
+    schedule = dict(type="inverse_time", decay_steps=1, decay_rate=1)
+    kv.set_optimizer("adam", lr=0.1, schedule=schedule)
+    np.save(f"{tmp_path}/built{{gw.rank()}}", kv.pull("emb"))
+    train([0, 1])
+    kv.save("{tmp_path}/checkpoint")
+    np.save(f"{tmp_path}/straight{{gw.rank()}}", train([2, 3]))
+    """
+    second = f"""
+    kv.init_rows("emb", 10, 4, "normal:1")
+    assert (kv.pull("emb") == np.load("{tmp_path}/built0.npy")).all()
+    kv.load("{tmp_path}/checkpoint")
+    np.save(f"{tmp_path}/resumed{{gw.rank()}}", train([2, 3]))
+    """
+    run_code(2, PRELUDE + ADAM + first)
+    run_code(3, PRELUDE + ADAM + second)
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "resumed2.npy"), np.load(tmp_path / "straight0.npy")
+    )
+
+
+def test_a_kill_in_mid_save_leaves_a_whole_checkpoint(tmp_path):
+    killed = f"""
+    import threading
+    kv.init_rows("emb", 200_000, 64)
+    ends = [0, 199_999]
+    kv.save("{tmp_path}")
+    kv.row_sparse_push("emb", ends, np.ones((2, 64), np.float32))
+    def kill_once_writing():
+        while not os.path.exists("{tmp_path}/generation-2/shard-1.safetensors"):
+            pass
+        os.kill(os.getpid(), signal.SIGKILL)
+    if gw.rank() == 1:
+        threading.Thread(target=kill_once_writing).start()
+    kv.save("{tmp_path}")
+    time.sleep(30)
+    """
+    check = f"""
+    kv.load("{tmp_path}")
+    assert len(np.unique(kv.row_sparse_pull("emb", [0, 199_999])[1])) == 1
+    """
+    assert run_code(2, PRELUDE + killed, check=False).returncode != 0
+    run_code(None, PRELUDE + check)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("sys.exit(0)", "needs a push from rank 1, which has left"),
+        ("raise ValueError('no data')", "no data"),
+        ("time.sleep(6)", "pushpull of 'w' waits for a push from rank 1"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "rank 1"),
+    ],
+)
+def test_a_worker_that_fails_is_named(fault, message):
+    code = f"""
+    kv.init("w", np.zeros(50_000, np.float32))
+    if gw.rank() == 1:
+        {fault}
+    kv.pushpull("w", np.ones(50_000, np.float32))
+    """
+    job = run_code(2, PRELUDE + code, env={"GRADWIRE_TIMEOUT_SECONDS": 3}, check=False, timeout=60)
+    assert job.returncode != 0
+    assert message in job.stderr, job
+
+
+def test_a_shard_serves_on_after_its_worker_has_left_for_longer_than_the_timeout():
+    code = """
+    kv.init("w", np.arange(50_000))
+    if gw.rank() == 0:
+        time.sleep(4)
+        assert (kv.pull("w") == np.arange(50_000)).all()
+    """
+    run_code(2, PRELUDE + code, env={"GRADWIRE_TIMEOUT_SECONDS": 3})
+
+
+def test_ctrl_c_interrupts_a_pull_and_a_collective_call():
+    code = """
+    kv.init("w", np.zeros(1))
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    if gw.rank() == 0:
+        for call in (lambda: kv.pushpull("w", np.ones(1)), lambda: kv.set_optimizer("sgd")):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            try:
+                call()
+            except KeyboardInterrupt:
+                print("interrupted")
+    gw.barrier()
+    """
+    assert run_code(2, PRELUDE + code).stdout.count("interrupted") == 2
