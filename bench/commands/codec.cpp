@@ -138,7 +138,7 @@ class CodecCommand final : public Command {
     for (const std::size_t count :
          sweep_counts(min_bytes_, max_bytes_, factor_, 0, size_of(dtype_))) {
       const Memory memory = allocate_bytes(count * size_of(dtype_));
-      const TensorView gradient(memory.get(), dtype_, {static_cast<std::int64_t>(count)});
+      const TensorView gradient{memory.get(), dtype_, {static_cast<std::int64_t>(count)}};
       fill_normal(gradient, job.rank());
       for (const Compression& compression : compressions_) {
         wrong += measure(job, compression, gradient, report);

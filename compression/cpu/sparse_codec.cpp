@@ -44,6 +44,7 @@ class TopKEncoder final : public Encoder {
       picks.elements = std::min(kTileElements, offset + count - first);
       picks.count = 0;
       for (; next != entries_.end() && next->index < first + picks.elements; ++next) {
+        prefetch_residual_ahead(next);
         const Entry entry = *next;
         picks.positions[picks.count++] = static_cast<std::uint16_t>(entry.index - first);
         picks.x[entry.index - first] = entry.value;
@@ -55,6 +56,13 @@ class TopKEncoder final : public Encoder {
   }
 
  private:
+  /// Entries lie too far apart for the processor to foresee, and each would wait for memory.
+  void prefetch_residual_ahead(Entries::const_iterator entry) const {
+    constexpr std::ptrdiff_t kAheadEntries = 24;
+    if (gradient_.residual == nullptr || entries_.end() - entry <= kAheadEntries) return;
+    __builtin_prefetch(gradient_.residual + entry[kAheadEntries].index);
+  }
+
   Gradient gradient_;
   Entries entries_;
 };
