@@ -16,8 +16,8 @@ on() { echo mpirun -n "$1" --bind-to none; }
 expect() {
   local status=0 launcher
   read -ra launcher <<<"$3"
-  PATH=$root/scripts:$PATH timeout 120 "${launcher[@]}" "$program" "${@:4}" >output 2>&1 ||
-    status=$?
+  PATH=$root/scripts:$PATH timeout --foreground 120 "${launcher[@]}" "$program" "${@:4}" \
+    >output 2>&1 || status=$?
   if ((status != $1)) || ! grep -Eq -- "$2" output; then
     echo "'$3 gradwire-bench ${*:4}' ended with $status; expected $1 and /$2/ in:"
     cat output
