@@ -22,7 +22,7 @@ class SuiteRun(pytest.Item):
         self.ranks = ranks
 
     def runtest(self):
-        options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        options = ["-x", "-q", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
         # A rank that falls out of step is then named well before the launcher gives up.
         deadline = {"GRADWIRE_TIMEOUT_SECONDS": 120}
         launch.run_python(

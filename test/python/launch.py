@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-STAGED_PACKAGE = ROOT / "build" / "python"
+STAGED_PACKAGE = Path(os.environ.get("GW_BUILD", ROOT / "build")).resolve() / "python"
 
 
 @dataclass
@@ -44,15 +44,15 @@ def environment(extra=None):
     }
 
 
-def run_python(ranks, *arguments, env=None, timeout=120, check=True):
-    """Runs `python ARGUMENTS` on `ranks` ranks, or with no launcher for None, and returns a Job.
+def run_program(ranks, *command, env=None, timeout=120, check=True):
+    """Runs `command` on `ranks` ranks, or with no launcher for None, and returns a Job.
 
     With `check`, a non-zero exit fails the test. Outlasting `timeout` always does.
     """
     launcher = [] if ranks is None else ["mpirun", "-n", str(ranks), "--bind-to", "none"]
     started = time.monotonic()
     with subprocess.Popen(
-        [*launcher, sys.executable, *map(str, arguments)],
+        [*launcher, *map(str, command)],
         env=environment(env),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -71,6 +71,11 @@ def run_python(ranks, *arguments, env=None, timeout=120, check=True):
     return job
 
 
-def run_code(ranks, code, **options):
+def run_python(ranks, *arguments, **options):
+    """The same for `python ARGUMENTS`."""
+    return run_program(ranks, sys.executable, *arguments, **options)
+
+
+def run_code(ranks, code, prelude="", **options):
     """The same for a program given as indented text."""
-    return run_python(ranks, "-c", textwrap.dedent(code), **options)
+    return run_python(ranks, "-c", prelude + textwrap.dedent(code), **options)

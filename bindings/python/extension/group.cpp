@@ -89,7 +89,7 @@ PyHandle alltoall_async(Group& group, nb::handle tensor, nb::handle out, std::st
       group.alltoall_async(std::move(call.input), std::move(splits), std::move(call.options)));
 }
 
-ArraysByName export_state(CompressionState state) {
+ArraysByName export_state(CompressionState&& state) {
   ArraysByName arrays;
   for (auto& [name, residual] : state) {
     const auto values = std::make_shared<std::vector<float>>(std::move(residual));

@@ -132,11 +132,23 @@ bool is_numpy_bfloat16(nb::handle object) {
          text_of(object.attr("dtype")) == "bfloat16";
 }
 
+// ctypes leaves out a buffer's strides, which nanobind needs and a memoryview fills in.
+nb::object with_strides(nb::handle object) {
+  static PyObject* const kDLPack = PyUnicode_InternFromString("__dlpack__");
+  if (PyObject_CheckBuffer(object.ptr()) == 0 || nb::hasattr(object.type(), kDLPack)) {
+    return nb::borrow(object);
+  }
+  nb::object buffer = nb::steal(PyMemoryView_FromObject(object.ptr()));
+  if (!buffer) throw nb::python_error();
+  return buffer;
+}
+
 std::optional<TensorView> view_by_protocol(nb::handle object) {
-  if (nb::ndarray<> writable; nb::try_cast(object, writable, false) && writable.is_valid()) {
+  const nb::object source = with_strides(object);
+  if (nb::ndarray<> writable; nb::try_cast(source, writable, false) && writable.is_valid()) {
     return view_of(object, nb::ndarray<nb::ro>(writable));
   }
-  if (nb::ndarray<nb::ro> frozen; nb::try_cast(object, frozen, false) && frozen.is_valid()) {
+  if (nb::ndarray<nb::ro> frozen; nb::try_cast(source, frozen, false) && frozen.is_valid()) {
     TensorView tensor = view_of(object, std::move(frozen));
     tensor.read_only = true;
     return tensor;

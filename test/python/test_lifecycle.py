@@ -1,0 +1,193 @@
+"""Starting and ending a job: init, its settings, shutdown, exit, fork and mpi4py."""
+
+import pytest
+
+from launch import run_code
+
+PRELUDE = """
+import os, sys, time
+import numpy as np
+from pytest import raises
+import gradwire as gw
+from samples import *
+"""
+
+
+def run(ranks, code, **options):
+    return run_code(ranks, code, prelude=PRELUDE, **options)
+
+
+def test_init_and_nothing_else_exits_quietly():
+    job = run(2, "gw.init()")
+    assert job.stdout + job.stderr == ""
+
+
+def test_with_no_launcher_a_program_is_a_job_of_one_and_needs_no_torch():
+    run(
+        None,
+        """
+        gw.init()
+        assert (gw.rank(), gw.size()) == (0, 1)
+        assert_still_works()
+        assert "torch" not in sys.modules
+        """,
+    )
+
+
+def test_calls_outside_init_and_shutdown_say_so_and_init_works_again():
+    run(
+        2,
+        """
+        for call in (gw.rank, gw.stats, gw.barrier, lambda: gw.allreduce(np.ones(1))):
+            raises(gw.StateError, call).match("init")
+        gw.shutdown()
+        for schedule in ("fifo", "priority"):
+            gw.init(schedule=schedule, shared_memory=False, slice_bytes=65536, timeline=None)
+            gw.init()
+            assert gw.info()["settings"]["schedule"] == schedule
+            group, handle = gw.new_group([0, 1]), gw.allreduce_async(mine(3))
+            assert_still_works()
+            gw.shutdown()
+            gw.shutdown()
+            assert not gw.is_initialized()
+            assert_same(handle.wait(), total(3, ranks=[0, 1]))
+            raises(gw.StateError, gw.rank).match("shut down")
+            raises(gw.StateError, group.barrier)
+        """,
+    )
+
+
+def test_malformed_settings_are_refused_and_init_can_be_tried_again():
+    run(
+        2,
+        """
+        raises(gw.InvalidArgument, gw.init, slice_size=1).match("slice_size")
+        raises(gw.InvalidArgument, gw.init, slice_bytes="big").match("big")
+        raises(gw.InvalidArgument, gw.init, comm="world").match("mpi4py")
+        os.environ["GRADWIRE_TIMEOUT_SECONDS"] = "soon"
+        raises(gw.InvalidArgument, gw.init).match("GRADWIRE_TIMEOUT_SECONDS")
+        del os.environ["GRADWIRE_TIMEOUT_SECONDS"]
+        gw.init()
+        assert_still_works()
+        """,
+    )
+
+
+def test_conflicting_settings_are_an_error_and_unset_ones_follow_rank_0():
+    run(
+        2,
+        """
+        os.environ["GRADWIRE_SLICE_BYTES"] = ["64K", "128K"][launcher_rank()]
+        raises(gw.Error, gw.init).match("(?i)slice_bytes")
+        del os.environ["GRADWIRE_SLICE_BYTES"]
+        gw.init(schedule="fifo" if launcher_rank() == 0 else None)
+        assert gw.info()["settings"]["schedule"] == "fifo"
+        """,
+    )
+
+
+def test_misspelt_and_ignored_variables_get_a_warning():
+    variables = {"GRADWIRE_SLICE_BYTE": "1M", "HOROVOD_FUSION_THRESHOLD": "0"}
+    job = run(2, "gw.init()", env=variables)
+    assert all(name in job.stderr for name in variables), job
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"WORLD_SIZE": 2, "RANK": 0, "LOCAL_RANK": 0, "TORCHELASTIC_RUN_ID": "none"},
+        {"SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 0},
+    ],
+)
+def test_a_launcher_that_mpi_cannot_see_is_an_error_with_the_cure(variables):
+    run(None, 'raises(gw.Error, gw.init).match("mpirun")', env=variables)
+
+
+def test_pending_operations_and_their_callbacks_finish_at_exit():
+    job = run(
+        2,
+        """
+        gw.init()
+        time.sleep(0.3 * gw.rank())
+        gw.allreduce_async(np.ones(1 << 20)).add_done_callback(lambda h: print(h.wait()[-1]))
+        """,
+    )
+    assert job.stdout.count("2.0") == 2, job
+
+
+def test_rank_0_may_work_alone_for_longer_than_the_timeout():
+    job = run(
+        2,
+        """
+        gw.init()
+        gw.shutdown()  # the short timeout need not cover the skew of starting Python
+        gw.init(timeout_seconds=2, stall_warning_seconds=1)
+        assert_still_works()
+        if gw.rank() == 0:
+            time.sleep(4)
+        """,
+    )
+    assert job.stderr == ""
+
+
+def test_a_forked_child_is_refused_and_leaves_the_job_unharmed():
+    run(
+        2,
+        """
+        gw.init()
+        group, pending = gw.new_group([0, 1]), gw.allreduce_async(mine(1 << 20))
+        child = os.fork()
+        if child == 0:
+            for call in (gw.barrier, gw.init, group.barrier):
+                raises(gw.StateError, call).match("fork")
+            sys.exit(7)  # runs every exit handler and destructor
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        assert_same(pending.wait(), total(1 << 20))
+        assert_still_works()
+        """,
+    )
+
+
+@pytest.mark.parametrize("start", ["from mpi4py import MPI", "gw.init(); from mpi4py import MPI"])
+def test_mpi4py_may_come_first_or_second(start):
+    run(
+        2,
+        f"""
+        {start}
+        gw.init()
+        pending = gw.allreduce_async(mine(1 << 20))
+        assert MPI.COMM_WORLD.allreduce(1) == 2
+        assert_same(pending.wait(), total(1 << 20))
+        """,
+    )
+
+
+def test_a_communicator_makes_a_job_of_some_ranks():
+    run(
+        3,
+        """
+        from mpi4py import MPI
+        raises(gw.InvalidArgument, gw.init, MPI.COMM_NULL)
+        half = MPI.COMM_WORLD.Split(launcher_rank() % 2)
+        gw.init(comm=half)
+        assert (gw.rank(), gw.size()) == (half.rank, half.size)
+        assert_still_works()
+        gw.shutdown()
+        assert MPI.COMM_WORLD.allreduce(1) == 3
+        """,
+    )
+
+
+def test_an_idle_job_hardly_wakes():
+    # gradwire-bench measures the share of a core. This bound only catches a thread that spins.
+    run(
+        2,
+        """
+        gw.init()
+        assert_still_works()
+        time.sleep(0.5)
+        before = time.process_time()
+        time.sleep(2)
+        assert time.process_time() - before < 0.1
+        """,
+    )
