@@ -39,5 +39,3 @@ add_executable(gradwire-bench
   commands/urgent.cpp
   main.cpp)
 target_link_libraries(gradwire-bench PRIVATE gradwire_bench_parts gradwire_flags)
-set_target_properties(gradwire-bench PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")

@@ -1,0 +1,66 @@
+"""Reads text as a sequence of words, and numbers them."""
+
+import codecs
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from training import DataError
+
+UNKNOWN = "<unk>"
+_FORTUNES = Path("/usr/share/games/fortunes")
+_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+
+
+def read_words(files: Sequence[Path]) -> list[str]:
+    """The words and punctuation of `files` in lower case; with no files, Debian's fortunes."""
+    if files:
+        return _split("\n".join(_read(path) for path in files))
+    fortunes = sorted(index.with_suffix("") for index in _FORTUNES.glob("*.dat"))
+    if not fortunes:
+        raise DataError("name a text file with --text, or get the default: apt install fortunes")
+    return _split("\n".join(_read(path) for path in fortunes))
+
+
+def number(words: Sequence[str], most: int) -> tuple[list[int], list[str]]:
+    """Returns each word's id, and the vocabulary: UNKNOWN, then the `most` - 1 commonest words."""
+    vocabulary = [UNKNOWN, *(word for word, _ in Counter(words).most_common(most - 1))]
+    ids = {word: index for index, word in enumerate(vocabulary)}
+    return [ids.get(word, 0) for word in words], vocabulary
+
+
+def _read(path: Path) -> str:
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows saves text
+    try:
+        text = content.decode("utf-16" if wide else "utf-8")
+    except UnicodeDecodeError as error:
+        line = 1 + content.count(b"\n", 0, error.start)
+        raise DataError(
+            f"{path} is not UTF-8 text (line {line}, byte 0x{content[error.start]:02x}): "
+            "convert it, for example with iconv -f cp1252 -t utf-8"
+        ) from None
+    if "\0" in text:
+        raise DataError(f"{path} is not UTF-8 text: it holds zero bytes")
+    return text
+
+
+def _split(text: str) -> list[str]:
+    text = re.sub(".\b", "", text)  # a character and a backspace underline the next one
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return text.translate({ord(character): _spaced(character) for character in set(text)}).split()
+
+
+def _spaced(character: str) -> str:
+    category = unicodedata.category(character)
+    if category == "Cf":  # byte order marks, soft hyphens and the like
+        return ""
+    if category == "Cc":
+        return " "
+    if character in "'\N{RIGHT SINGLE QUOTATION MARK}":
+        return " '"  # don't: don 't
+    if category[0] in "PS" or unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS):
+        return f" {character} "
+    return character

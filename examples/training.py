@@ -1,0 +1,109 @@
+"""What the training examples share: their options, threads, progress bar and report."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from tqdm import tqdm
+
+import gradwire as gw
+
+_T = TypeVar("_T")
+
+
+class DataError(Exception):
+    """The input files cannot be used. The message says which, and why."""
+
+
+@contextmanager
+def exit_on_bad_data() -> Iterator[None]:
+    try:
+        yield
+    except (DataError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
+def _codec(text: str) -> str:
+    try:
+        gw.parse_compression(text)
+    except gw.InvalidArgument as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _output_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file name in an existing folder")
+    return path
+
+
+def argument_parser(description: str | None, epochs: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--epochs", type=positive, default=epochs, help="default: %(default)s")
+    parser.add_argument(
+        "--compression",
+        type=_codec,
+        default="none",
+        metavar="CODEC",
+        help="none (the default), fp16, bf16, 2bit:T, threshold:T or topk:R",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--json", type=_output_file, help="also write each epoch's figures here")
+    return parser
+
+
+def share_the_cores() -> None:
+    """By default every rank's PyTorch would start a thread for each core of the host."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        fair_share = (os.cpu_count() or 1) // gw.local_size()
+        torch.set_num_threads(max(1, min(fair_share, len(os.sched_getaffinity(0)))))
+
+
+def progress(steps: Sequence[_T], epoch: int) -> Iterable[_T]:
+    # mpirun's ranks never write to a terminal, so a bar that redraws seldom suits a log file too.
+    bar: Iterable[_T] = tqdm(
+        steps, f"epoch {epoch}", leave=False, mininterval=1, unit="step", disable=gw.rank() != 0
+    )
+    return bar
+
+
+class Report:
+    """Rank 0 prints a line an epoch, with the time it took and the bytes that this rank sent."""
+
+    def __init__(self, json_file: Path | None) -> None:
+        self._json_file = json_file
+        self._epochs: list[dict[str, float]] = []
+        self._start = time.monotonic()
+        self._bytes_sent: int = gw.stats()["bytes_sent"]
+
+    def end_epoch(self, **figures: float) -> None:
+        now, total_bytes = time.monotonic(), gw.stats()["bytes_sent"]
+        seconds, bytes_sent = now - self._start, total_bytes - self._bytes_sent
+        self._start, self._bytes_sent = now, total_bytes
+        self._epochs.append({**figures, "bytes_sent": bytes_sent, "seconds": seconds})
+        if gw.rank() != 0:
+            return
+        columns = [
+            f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4g}"
+            for name, value in figures.items()
+        ]
+        columns += [f"sent {tqdm.format_sizeof(bytes_sent, 'B')} a rank", f"{seconds:.1f} s"]
+        print(f"epoch {len(self._epochs)}: {', '.join(columns)}", flush=True)
+        if self._json_file is not None:
+            self._json_file.write_text(json.dumps(self._epochs, indent=2) + "\n")
