@@ -5,6 +5,7 @@ gradwire_layer(gradwire_runtime
     api/requests.cpp
     api/residuals.cpp
     api/runtime.cpp
+    api/timeline.cpp
     connection.cpp
     coordinator.cpp
     driver.cpp
@@ -17,7 +18,9 @@ gradwire_layer(gradwire_runtime
     negotiation/negotiator.cpp
     negotiation/rounds.cpp
     settings.cpp
+    timeline/timeline.cpp
+    timeline/trace_file.cpp
     watchdog.cpp
-  USES gradwire_collectives gradwire_scheduler spdlog::spdlog)
+  USES gradwire_collectives gradwire_scheduler nlohmann_json::nlohmann_json spdlog::spdlog)
 set_property(SOURCE api/runtime.cpp connection.cpp
   PROPERTY COMPILE_DEFINITIONS GRADWIRE_VERSION="${PROJECT_VERSION}")

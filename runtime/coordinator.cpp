@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/lane/lane.hpp"
+#include "runtime/timeline/timeline.hpp"
 
 namespace gradwire {
 
@@ -42,6 +43,14 @@ std::shared_ptr<Lane> Coordinator::open_lane(Channel channel, std::vector<int> r
   return lane;
 }
 
+void Coordinator::open_timeline(Channel channel, std::shared_ptr<TraceFile> file) {
+  const auto opened = std::make_shared<Timeline>(*this, channel, std::move(file), log_);
+  timeline_ = opened;
+  open(channel, opened);
+}
+
+Timeline* Coordinator::timeline() { return timeline_.lock().get(); }
+
 void Coordinator::post(int peer, WireWriter message) {
   if (peer == rank()) return to_self_.push_back(message.take());
   stats_.bytes_sent += message.bytes().size();
@@ -54,9 +63,10 @@ void Coordinator::deliver(int source, ConstBytes message) {
   WireReader reader(message);
   const auto channel = reader.fixed<Channel>();
   if (channel == Watchdog::kChannel) return watchdog_.on_message(source, reader.rest());
-  if (channel != kJobChannel) last_news_ = now_;
   const auto found = services_.find(channel);
-  if (found != services_.end()) found->second->on_message(source, reader.rest());
+  if (found == services_.end()) return;
+  if (channel != kJobChannel) last_news_ = now_;
+  found->second->on_message(source, reader.rest());
 }
 
 void Coordinator::finish(Completion& completion, std::exception_ptr error) {
@@ -119,6 +129,10 @@ Attention Coordinator::attention() const {
 void Coordinator::tell_services_of_join(bool joined) {
   if (failure_) return;
   for (const auto& [channel, service] : services_) service->on_join(joined);
+}
+
+void Coordinator::leave(Channel channel) {
+  if (!failure_ && is_open(channel)) services_.at(channel)->leave();
 }
 
 void Coordinator::leave() {

@@ -15,6 +15,7 @@
 namespace gradwire {
 
 class Lane;
+class TraceFile;
 
 struct Placement {
   /// For each rank, a number that the ranks of its host share.
@@ -35,6 +36,8 @@ class Coordinator final : public ServiceHost {
   void open(Channel channel, std::shared_ptr<Service> service);
   /// Opens the lane of the group `ranks`. Live groups need distinct `tag_block`s.
   std::shared_ptr<Lane> open_lane(Channel channel, std::vector<int> ranks, int tag_block);
+  /// `file` is null on all ranks but the first.
+  void open_timeline(Channel channel, std::shared_ptr<TraceFile> file);
   [[nodiscard]] bool is_open(Channel channel) const { return services_.contains(channel); }
 
   /// Runs `action` at time `now`. As in step, what it throws fails the job.
@@ -44,6 +47,8 @@ class Coordinator final : public ServiceHost {
   [[nodiscard]] Attention attention() const;
 
   void tell_services_of_join(bool joined);
+  /// Leaves one channel, if it is open, or all.
+  void leave(Channel channel);
   void leave();
   [[nodiscard]] bool finished() const { return services_.empty(); }
 
@@ -69,6 +74,7 @@ class Coordinator final : public ServiceHost {
   void post(int peer, WireWriter message) override;
   void finish(Completion& completion, std::exception_ptr error) override;
   Stats& stats() override { return stats_; }
+  Timeline* timeline() override;
 
  private:
   void deliver(int source, ConstBytes message);
@@ -83,6 +89,7 @@ class Coordinator final : public ServiceHost {
   Transport::Deliver deliver_;
 
   Services services_;
+  std::weak_ptr<Timeline> timeline_;
   Channel last_channel_ = Watchdog::kChannel;
   std::deque<std::vector<std::byte>> to_self_;
   TimePoint now_{};

@@ -278,6 +278,13 @@ void Driver::run_in_background() {
   }
 }
 
+void Driver::close(Channel channel) {
+  with_coordinator([&](Coordinator& coordinator) { coordinator.leave(channel); });
+  const Coordinator& coordinator = state_->coordinator;
+  wait([&] { return !coordinator.is_open(channel) || coordinator.failure(); });
+  require_running();
+}
+
 void Driver::stop_thread() {
   if (stopping_.exchange(true)) return;
   idle_bell_.ring();

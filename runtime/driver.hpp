@@ -38,6 +38,9 @@ class Driver {
   /// passed. Returns `done`. Whatever it waits for must come true if the job fails.
   bool wait(const std::function<bool()>& done, Duration limit = Duration::max());
 
+  /// Leaves `channel`, and waits until its service has finished. Throws if the job fails.
+  void close(Channel channel);
+
   /// See Runtime.
   void shutdown();
   void abort(const std::string& reason);

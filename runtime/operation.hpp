@@ -19,8 +19,14 @@ struct Operation : Completion {
   TensorView input;
   /// The caller's output, of any strides.
   std::optional<TensorView> out;
-  TimePoint submitted_at{};
   std::uint64_t order = 0;
+
+  TimePoint submitted_at{};
+  /// When the round that settled it began and ended, and its first slice went out. A stage that it
+  /// never reached keeps the greatest time.
+  TimePoint negotiating_at = TimePoint::max();
+  TimePoint agreed_at = TimePoint::max();
+  TimePoint issued_at = TimePoint::max();
 };
 
 }  // namespace gradwire

@@ -21,6 +21,8 @@
 
 namespace gradwire {
 
+class Timeline;
+
 using Channel = std::uint64_t;
 
 /// How closely a service needs watching when a step has found nothing to do.
@@ -68,6 +70,9 @@ class ServiceHost {
 
   /// For the counters of compression and operations. The transport counts the bytes sent.
   virtual Stats& stats() = 0;
+
+  /// Null unless a trace is being written.
+  virtual Timeline* timeline() { return nullptr; }
 
  protected:
   ~ServiceHost() = default;

@@ -64,6 +64,12 @@ class Runtime : public Group {
   /// Collective over the whole job. Waits for the group's pending operations, then frees it.
   void remove_group(const Group& group);
 
+  /// Collective. Rank 0 writes a trace of every rank's operations to `path`, for Perfetto, until
+  /// stop_timeline, the next start_timeline or shutdown.
+  void start_timeline(const std::string& path);
+  /// Collective. The trace is complete when this returns on rank 0.
+  void stop_timeline();
+
   [[nodiscard]] Stats stats() const;
   [[nodiscard]] Info info() const;
 
@@ -88,6 +94,7 @@ class Runtime : public Group {
   /// The channel of the group that uses each block of MPI tags.
   std::map<int, std::uint64_t> tag_blocks_;
   std::string shared_memory_status_;
+  std::uint64_t timeline_channel_ = 0;
 };
 
 }  // namespace gradwire

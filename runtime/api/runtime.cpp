@@ -46,6 +46,14 @@ Runtime::Runtime(const Options& options) : Runtime(std::make_shared<Driver>(opti
 Runtime::Runtime(const std::shared_ptr<Driver>& driver)
     : Group(driver, all_ranks(*driver)), exceptions_at_start_(std::uncaught_exceptions()) {
   open(*this);
+  if (const std::string& path = driver_->connection().settings.timeline; !path.empty()) {
+    try {
+      start_timeline(path);
+    } catch (const InvalidArgument&) {
+      shutdown();  // every rank is here, and may try again with another path
+      throw;
+    }
+  }
   const Topology& topology = driver_->topology();
   driver_->connection().log(Severity::kInfo,
                             fmt::format("started: {} ranks on {} hosts; shared memory {}", size(),
@@ -169,13 +177,7 @@ void Runtime::remove_group(const Group& group) {
     throw MismatchError("remove_group needs the same group on every rank");
   }
   if (group.lane_) {
-    const Coordinator* coordinator = nullptr;
-    driver_->with_coordinator([&](Coordinator& own) {
-      coordinator = &own;
-      group.lane_->leave();
-    });
-    driver_->wait([&] { return !coordinator->is_open(group.channel_) || coordinator->failure(); });
-    driver_->require_running();
+    driver_->close(group.channel_);
     driver_->with_coordinator([&](Coordinator&) {
       group.lane_->residuals().clear();
       group.lane_->fabric().window.reset();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/timeline/timeline.hpp"
+
 namespace gradwire {
 namespace {
 
@@ -76,10 +78,13 @@ void Executor::issue() {
   InFlight& next =
       *in_flight_.emplace_back(std::make_unique<InFlight>(fabric_, position, schedule_.pop()));
   bytes_in_flight_ += next.slice.bytes;
+  next.issued_at = host_.now();
   pacer_.on_start(host_.now());
   pieces_.clear();
   for (const Piece& piece : next.slice.pieces) {
-    pieces_.push_back({&works_.at(piece.job), piece.offset, piece.units});
+    Work& work = works_.at(piece.job);
+    if (piece.offset == 0 && work.operation()) work.operation()->issued_at = host_.now();
+    pieces_.push_back({&work, piece.offset, piece.units});
   }
   next.exchange.start(Work::task(next.exchange, pieces_, next.slice.bytes));
   if (next.exchange.done()) retire(in_flight_.back());
@@ -90,6 +95,15 @@ void Executor::retire(std::unique_ptr<InFlight>& place) {
   const Traffic& traffic = ended->exchange.traffic();
   bytes_in_flight_ -= ended->slice.bytes;
   pacer_.on_finish(host_.now(), std::max(traffic.link_sent_bytes, traffic.link_received_bytes));
+
+  if (Timeline* timeline = host_.timeline()) {
+    const std::vector<Piece>& pieces = ended->slice.pieces;
+    const auto& first = works_.at(pieces.front().job).operation();
+    std::string detail = std::to_string(traffic.sent_bytes) + " bytes sent";
+    if (first) detail += " of " + quote_name(first->name);
+    if (pieces.size() > 1) detail += " and " + std::to_string(pieces.size() - 1) + " more";
+    timeline->record("slice", detail, ended->issued_at);
+  }
 
   Stats& stats = host_.stats();
   ++stats.slices;

@@ -43,6 +43,7 @@ class Executor {
         : slice(std::move(issued)), exchange(fabric, position) {}
     Slice slice;
     Exchange exchange;
+    TimePoint issued_at{};
   };
 
   [[nodiscard]] bool has_room() const;

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/timeline/timeline.hpp"
+
 namespace gradwire {
 namespace {
 
@@ -30,8 +32,21 @@ Lane::Lane(ServiceHost& host, Channel channel, std::unique_ptr<Fabric> fabric)
                   end(operation, std::move(error));
                 }) {}
 
+void Lane::trace(Timeline& timeline, const Operation& operation) const {
+  const auto at = [&](TimePoint time) {
+    return std::clamp(time, operation.submitted_at, host_.now());
+  };
+  timeline.record(is_unnamed(operation.name) ? "unnamed" : operation.name,
+                  to_string(operation.descriptor), operation.submitted_at,
+                  {{"waiting for other ranks", operation.submitted_at},
+                   {"negotiating", at(operation.negotiating_at)},
+                   {"queued", at(operation.agreed_at)},
+                   {"in transfer", at(operation.issued_at)}});
+}
+
 void Lane::end(Operation& operation, std::exception_ptr error) {
   if (operation.done()) return;
+  if (Timeline* timeline = host_.timeline()) trace(*timeline, operation);
   operation.input = {};
   operation.out.reset();
   names_.release(operation.name);
@@ -101,6 +116,7 @@ bool Lane::step() {
     Ballot ballot = negotiator_.take_ballot();
     executor_.fill(ballot, rounds_.steps());
     rounds_.enter(std::move(ballot));
+    round_began_ = host_.now();
     progressed = true;
   }
   if (const auto merged = rounds_.advance()) {
@@ -115,6 +131,11 @@ void Lane::conclude_round(const Ballot& merged) {
   Verdicts verdicts = negotiator_.apply(merged);
   // Running out of data sooner than the others is no stall while they are still training.
   if (!verdicts.agreed.empty()) joined_at_ = host_.now();
+  for (const Agreement& agreement : verdicts.agreed) {
+    if (!agreement.operation) continue;
+    agreement.operation->negotiating_at = round_began_;
+    agreement.operation->agreed_at = host_.now();
+  }
   executor_.admit(merged, std::move(verdicts.agreed));
   for (const Refusal& refusal : verdicts.refused) end(*refusal.operation, refusal.error);
   if (verdicts.last_to_join && join_) {

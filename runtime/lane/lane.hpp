@@ -44,6 +44,7 @@ class Lane final : public Service {
   [[nodiscard]] bool is_busy() const;
   [[nodiscard]] bool wants_round() const;
   void conclude_round(const Ballot& merged);
+  void trace(Timeline& timeline, const Operation& operation) const;
   void end(Operation& operation, std::exception_ptr error);
   void end_join(std::exception_ptr error);
   void refuse_join_if_ranks_left();
@@ -61,6 +62,7 @@ class Lane final : public Service {
   TimePoint joined_at_{};
   bool leaving_ = false;
   bool everyone_left_ = false;
+  TimePoint round_began_{};
   TimePoint last_round_{};
   std::exception_ptr failure_;
 };

@@ -1,0 +1,134 @@
+#include "runtime/timeline/timeline.hpp"
+
+#include <utility>
+
+#include "runtime/timeline/trace_file.hpp"
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kClockQuestions = 8;
+constexpr Duration kSendEvery = 200ms;
+constexpr std::size_t kBatchBytes = 8192;
+
+}  // namespace
+
+Timeline::Timeline(ServiceHost& host, Channel channel, std::shared_ptr<TraceFile> file, Log log)
+    : host_(host),
+      channel_(channel),
+      file_(std::move(file)),
+      log_(std::move(log)),
+      started_(host.now()),
+      questions_left_(host.rank() == 0 ? 0 : kClockQuestions),
+      clock_offset_(-started_.time_since_epoch()),
+      sent_at_(started_) {
+  if (questions_left_ > 0) ask_time();
+}
+
+WireWriter Timeline::start_message(Kind kind) const {
+  WireWriter message = ServiceHost::message(channel_);
+  message.choice(kind);
+  return message;
+}
+
+void Timeline::ask_time() {
+  asked_at_ = host_.now();
+  host_.post(0, start_message(Kind::kAskTime));
+}
+
+// The quickest answer is the one whose way there and way back can differ least.
+void Timeline::hear_time(Duration on_rank_zero) {
+  const Duration round_trip = host_.now() - asked_at_;
+  if (round_trip < best_round_trip_) {
+    best_round_trip_ = round_trip;
+    clock_offset_ = on_rank_zero - (asked_at_ + round_trip / 2).time_since_epoch();
+  }
+  if (--questions_left_ > 0) ask_time();
+}
+
+void Timeline::record(std::string_view name, std::string_view detail, TimePoint begin,
+                      std::initializer_list<Stage> stages) {
+  records_.text(name);
+  records_.text(detail);
+  records_.signed_number(begin.time_since_epoch().count());
+  records_.number(stages.size());
+  for (const Stage& stage : stages) {
+    records_.text(stage.name);
+    records_.signed_number((stage.begin - begin).count());
+  }
+  records_.signed_number((host_.now() - begin).count());
+}
+
+void Timeline::write_records(int rank, Duration clock_offset, WireReader records) {
+  while (file_ && !records.rest().empty()) {
+    const std::uint64_t track = ++tracks_;
+    const std::string_view name = records.text();
+    const std::string_view detail = records.text();
+    const Duration begin = Duration(records.signed_number()) + clock_offset;
+    file_->begin(rank, track, name, begin, detail);
+    std::string_view open_stage;
+    for (std::size_t stages = records.length(); stages > 0; --stages) {
+      const std::string_view stage = records.text();
+      const Duration at = begin + Duration(records.signed_number());
+      if (!open_stage.empty()) file_->end(rank, track, open_stage, at);
+      file_->begin(rank, track, open_stage = stage, at);
+    }
+    const Duration end = begin + Duration(records.signed_number());
+    if (!open_stage.empty()) file_->end(rank, track, open_stage, end);
+    file_->end(rank, track, name, end);
+  }
+  if (file_ && !file_->flush()) {
+    log_(Severity::kError,
+         "cannot write the timeline any more, so it ends here: is the disk full?");
+    file_.reset();
+  }
+}
+
+void Timeline::send_records(Kind kind) {
+  WireWriter message = start_message(kind);
+  message.signed_number(clock_offset_.count());
+  message.raw(std::exchange(records_, WireWriter()).bytes());
+  host_.post(0, std::move(message));
+  sent_at_ = host_.now();
+}
+
+void Timeline::on_message(int source, ConstBytes body) {
+  WireReader reader(body);
+  const Kind kind = reader.choice(Kind::kLastRecords);
+  if (kind == Kind::kAskTime) {
+    WireWriter answer = start_message(Kind::kTellTime);
+    answer.signed_number((host_.now() - started_).count());
+    return host_.post(source, std::move(answer));
+  }
+  const Duration time(reader.signed_number());
+  if (kind == Kind::kTellTime) return hear_time(time);
+  write_records(source, time, reader);
+  if (kind == Kind::kLastRecords) ++ranks_done_;
+}
+
+bool Timeline::step() {
+  if (questions_left_ > 0 || sent_last_) return false;
+  const std::size_t bytes = records_.bytes().size();
+  const bool due = bytes >= kBatchBytes || (bytes > 0 && host_.now() - sent_at_ >= kSendEvery);
+  if (!due && !leaving_) return false;
+  send_records(leaving_ ? Kind::kLastRecords : Kind::kRecords);
+  sent_last_ = leaving_;
+  return true;
+}
+
+Attention Timeline::attention() const {
+  const bool setting_clocks = host_.rank() == 0 ? host_.now() - started_ < 1s : questions_left_ > 0;
+  return {setting_clocks || leaving_ ? Attention::kWaiting : Attention::kIdle};
+}
+
+bool Timeline::finished() const {
+  return host_.rank() == 0 ? ranks_done_ == host_.shape().ranks : sent_last_;
+}
+
+void Timeline::fail(const std::exception_ptr& /*error*/) {
+  write_records(host_.rank(), clock_offset_, WireReader(records_.bytes()));
+}
+
+}  // namespace gradwire
