@@ -65,7 +65,10 @@ Task allreduce_by_messages(Exchange& exchange, Reduction reduction, DenseRun run
 }
 
 Task allreduce_run(Exchange& exchange, const Reduction& reduction, DenseRun run, bool by_library) {
-  if (by_library) return allreduce_by_library(exchange, reduction, run);
+  // Open MPI 4's vector code saturates narrower integers, where every other path wraps.
+  if (by_library && size_of(reduction.partial_type()) >= 4) {
+    return allreduce_by_library(exchange, reduction, run);
+  }
   const Fabric& fabric = exchange.fabric();
   const bool one_hop = prefers_one_hop(fabric.placement, run.count * size_of(reduction.dtype));
   if (fabric.window && (fabric.placement.hosts() == 1 || !one_hop)) {

@@ -18,34 +18,25 @@ MPI_Datatype mpi_type(DType dtype) {
       return MPI_FLOAT;
     case DType::kFloat64:
       return MPI_DOUBLE;
-    case DType::kInt8:
-      return MPI_INT8_T;
-    case DType::kUInt8:
-      return MPI_UINT8_T;
-    case DType::kInt16:
-      return MPI_INT16_T;
     case DType::kInt32:
       return MPI_INT32_T;
     case DType::kInt64:
       return MPI_INT64_T;
-    case DType::kBool:
-      return MPI_C_BOOL;
     default:
       throw TransportError(fmt::format("MPI cannot reduce {}", to_string(dtype)));
   }
 }
 
-MPI_Op mpi_op(ReduceOp op, DType dtype) {
-  const bool logical = dtype == DType::kBool;
+MPI_Op mpi_op(ReduceOp op) {
   switch (op) {
     case ReduceOp::kMin:
-      return logical ? MPI_LAND : MPI_MIN;
+      return MPI_MIN;
     case ReduceOp::kMax:
-      return logical ? MPI_LOR : MPI_MAX;
+      return MPI_MAX;
     case ReduceOp::kProduct:
-      return logical ? MPI_LAND : MPI_PROD;
+      return MPI_PROD;
     default:
-      return logical ? MPI_LOR : MPI_SUM;
+      return MPI_SUM;
   }
 }
 
@@ -116,10 +107,9 @@ void MpiTransport::post(int peer, std::vector<std::byte> message) {
 }
 
 void MpiTransport::allreduce(Bytes values, DType dtype, ReduceOp op, Pending& pending) {
-  check_mpi(
-      MPI_Iallreduce(MPI_IN_PLACE, values.data(), mpi_count(values.size() / size_of(dtype)),
-                     mpi_type(dtype), mpi_op(op, dtype), communicator_->get(), track({&pending})),
-      "MPI_Iallreduce");
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), mpi_count(values.size() / size_of(dtype)),
+                           mpi_type(dtype), mpi_op(op), communicator_->get(), track({&pending})),
+            "MPI_Iallreduce");
 }
 
 bool MpiTransport::poll(const Deliver& deliver) {

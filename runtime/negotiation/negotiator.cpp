@@ -16,6 +16,16 @@ constexpr std::size_t kWordBits = 64;
 
 std::uint64_t bit_of(std::size_t slot) { return std::uint64_t{1} << (slot % kWordBits); }
 
+bool can_run_without(const Descriptor& descriptor, const RankSet& absent) {
+  if (absent.empty()) return true;
+  if (descriptor.kind == OpKind::kBroadcast) return !absent.contains(descriptor.root);
+  if (descriptor.kind == OpKind::kAlltoall) return false;
+  // An absent rank adds the operator's identity, which must still be one after the prescale.
+  if (descriptor.op == ReduceOp::kProduct) return descriptor.prescale == 1;
+  return descriptor.prescale > 0 || descriptor.op == ReduceOp::kSum ||
+         descriptor.op == ReduceOp::kAverage;
+}
+
 }  // namespace
 
 Negotiator::Negotiator(const std::vector<int>& job_ranks, int rank)
@@ -169,10 +179,7 @@ void Negotiator::judge(const std::string& name, std::shared_ptr<const Versions> 
                        RankSet absent, Verdicts& verdicts) {
   std::shared_ptr<Operation> operation = absent.contains(rank_) ? nullptr : take(name);
   const Descriptor& descriptor = versions->front().descriptor;
-  const bool needs_absent = descriptor.kind == OpKind::kBroadcast
-                                ? absent.contains(descriptor.root)
-                                : descriptor.kind == OpKind::kAlltoall && !absent.empty();
-  if (!needs_absent) {
+  if (can_run_without(descriptor, absent)) {
     verdicts.agreed.push_back({std::move(versions), std::move(absent), std::move(operation)});
   } else if (operation) {
     const PeerError error(fmt::format("{} ({}) cannot run after {} called join", quote_name(name),
