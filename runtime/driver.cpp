@@ -9,6 +9,8 @@
 #include <csignal>
 #include <utility>
 
+#include "runtime/backoff.hpp"
+
 namespace gradwire {
 namespace {
 
@@ -37,31 +39,6 @@ void ask_for_prompt_wakeups() {
 }
 
 }  // namespace
-
-// How long to sleep after a step that found nothing to do.
-class Driver::Backoff {
- public:
-  Backoff(Duration spin, TimePoint now) : spin_(spin), last_progress_(now) {}
-
-  void reset() { progressed_ = true; }
-  [[nodiscard]] Duration idle(TimePoint now) const { return now - last_progress_; }
-
-  Duration nap(Attention attention, TimePoint now) {
-    if (std::exchange(progressed_, false)) last_progress_ = now;
-    if (attention.mode == Attention::kIdle) return attention.nap;
-    // A wait pays for its naps with a bounded fraction of its own length.
-    const Duration patient = std::min<Duration>(idle(now) / 64, 10ms);
-    if (attention.mode == Attention::kStreaming) return std::max(attention.nap, patient);
-    if (idle(now) < spin_) return {};
-    const Duration eager = std::clamp<Duration>(idle(now) / 8, 20us, 500us);
-    return std::min(attention.nap, std::max(eager, patient));
-  }
-
- private:
-  Duration spin_;
-  TimePoint last_progress_;
-  bool progressed_ = false;
-};
 
 Driver::State::State(const Options& options)
     : connection(connect(options)),
@@ -205,8 +182,8 @@ bool Driver::drive(Lock& lock, const std::function<bool()>& done, TimePoint unti
     lock.unlock();
     if (nap > 0ns) {
       doorbell.sleep(rings, std::min(nap, until - now));
-    } else if (!progressed && backoff.idle(now) > 10us) {
-      std::this_thread::yield();  // the peer may be waiting for this very core
+    } else if (!progressed) {
+      backoff.relax(now);
     }
     lock.lock();
   }

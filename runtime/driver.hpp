@@ -56,7 +56,6 @@ class Driver {
     Connection connection;
     Coordinator coordinator;
   };
-  class Backoff;
   using Lock = std::unique_lock<std::mutex>;
 
   bool step(Lock& lock, TimePoint now);
