@@ -1,15 +1,47 @@
 find_package(GTest REQUIRED)
 
-# gradwire_test(<name> SOURCES <file>... [USES <target>...]): a suite that runs in one process.
-function(gradwire_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+function(gradwire_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;RANKS;HOSTS")
   add_executable(${name} ${arg_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE -O1)  # builds in half the time of -O3
   target_link_libraries(${name} PRIVATE
     gradwire gradwire_flags fmt::fmt GTest::gmock GTest::gtest_main ${arg_USES})
+endfunction()
+
+# gradwire_test(<name> SOURCES <file>... [USES <target>...]): a suite that runs in one process.
+function(gradwire_test name)
+  gradwire_test_program(${ARGV})
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES LABELS in_process TIMEOUT 600)
+endfunction()
+
+# gradwire_mpi_test(<name> SOURCES <file>... [USES <target>...] RANKS <n>... [HOSTS <slots>...]):
+# a suite that every rank runs, on this host and on namespace hosts with such slots as 2,1,2.
+function(gradwire_mpi_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;RANKS;HOSTS")
+  gradwire_test_program(${ARGV})
+  set(suite $<TARGET_FILE:${name}> --gtest_brief=1)
+  foreach(ranks IN LISTS arg_RANKS)
+    add_test(NAME ${name}_ranks_${ranks} COMMAND ${MPIEXEC_EXECUTABLE} -np ${ranks} ${suite})
+    list(APPEND tests ${name}_ranks_${ranks})
+  endforeach()
+  foreach(slots IN LISTS arg_HOSTS)
+    string(REPLACE "," ";" hosts ${slots})
+    list(LENGTH hosts hosts)
+    string(REPLACE "," "+" ranks ${slots})
+    math(EXPR ranks ${ranks})
+    add_test(NAME ${name}_hosts_${slots}
+      COMMAND env NETLAB_SLOTS=${slots} ${PROJECT_SOURCE_DIR}/scripts/netlab ${hosts} none
+              ${MPIEXEC_EXECUTABLE} -np ${ranks} ${suite})
+    list(APPEND tests ${name}_hosts_${slots})
+  endforeach()
+  set(environment
+    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+    OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+    OMPI_MCA_hwloc_base_binding_policy=none)
+  set_tests_properties(${tests} PROPERTIES
+    LABELS mpi TIMEOUT 600 SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
 endfunction()
 
 add_subdirectory(bench)
@@ -17,5 +49,7 @@ add_subdirectory(collectives/reduce)
 add_subdirectory(common)
 add_subdirectory(compression)
 add_subdirectory(install)
+add_subdirectory(runtime)
 add_subdirectory(runtime/store)
 add_subdirectory(scheduler)
+add_subdirectory(support)
