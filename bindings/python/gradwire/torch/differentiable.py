@@ -18,6 +18,9 @@ from gradwire.torch.reduce_op import Average, ReduceOp, op_name
 
 _Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
+# Copying this many costs less than handing the runtime a second tensor.
+_FEW_ELEMENTS = 4096
+
 
 class _Collective(torch.autograd.Function):
     """A linear map between lists of tensors, given with the map for their gradients."""
@@ -77,10 +80,10 @@ def allreduce(
     kind = op_name(op, average)
     factors = prescale_factor, postscale_factor
     plain = type(tensor) is Tensor and tensor.is_floating_point() and not tensor.requires_grad
-    if plain and compression is Compression.none:
+    if plain and compression is Compression.none and tensor.numel() <= _FEW_ELEMENTS:
         # A metric is a few bytes, and the general path would cost more than sending them.
-        result = torch.empty_like(tensor)
-        process_set.group.native.allreduce(tensor, result, name or "", 0, kind, *factors, None)
+        result = tensor.clone()
+        process_set.group.native.allreduce(result, result, name or "", 0, kind, *factors, None)
         return result
     return _allreduce_all([(name or "", tensor)], compression, kind, *factors, process_set)[0]
 

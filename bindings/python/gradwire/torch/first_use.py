@@ -19,9 +19,9 @@ from torch.utils.hooks import RemovableHandle
 
 from gradwire.errors import StateError
 
-# One optimizer call costs about as much as updating this many elements, so small parameters that
-# are ready go along with the one that is needed.
-_BATCH_ELEMENTS = 1 << 17
+# Each batch has a fixed cost, which is small beside that of updating this many elements. So
+# parameters that are ready go along with the one that is needed.
+_BATCH_ELEMENTS = 1 << 20
 
 # Calls that do not depend on a tensor's values. zero_grad() needs several of them.
 _HARMLESS = {
@@ -42,6 +42,7 @@ _HARMLESS = {
     ),
 }
 _ZEROING = {Tensor.zero_, torch._foreach_zero_}
+_GRADIENT: Any = Tensor.grad
 
 
 @dataclass(slots=True, eq=False)
@@ -217,12 +218,24 @@ def _after_finishing(method: str) -> Callable[..., Any]:
     return call
 
 
+def _get_gradient(tensor: Tensor) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return _GRADIENT.__get__(tensor)
+
+
+def _set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        _GRADIENT.__set__(tensor, gradient)
+
+
 @functools.cache
 def _watched_class(base: type[Tensor]) -> type[Tensor]:
     # These three look at the class before they touch the values.
     members: dict[str, Any] = {
         method: _after_finishing(method) for method in ("__deepcopy__", "__reduce_ex__", "__repr__")
     }
+    # zero_grad() does this for every parameter, and the way through _intercept is slow.
+    members["grad"] = property(_get_gradient, _set_gradient)
     intercept = torch.compiler.disable(_intercept)  # type: ignore[no-untyped-call]
     members["__torch_function__"] = classmethod(intercept)
     return type(base.__name__, (base,), members)
