@@ -105,6 +105,8 @@ bool Coordinator::step_services() {
 
 bool Coordinator::step(TimePoint now) {
   if (failure_) return false;
+  // A faster rank may have sent its first ballot already, which would find no lane and be dropped.
+  if (last_channel_ < kJobChannel) return false;
   now_ = now;
   try {
     const bool arrived = transport_.poll(deliver_);

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "runtime/lane/lane.hpp"
 #include "runtime/negotiation/ballot.hpp"
 #include "runtime/negotiation/tensor_cache.hpp"
 #include "test/support/cluster.hpp"
@@ -52,6 +53,28 @@ template <class Error, class Matcher>
 void expect_error(Cluster& cluster, const std::shared_ptr<Completion>& completion,
                   Matcher matcher) {
   EXPECT_THAT([&] { wait(cluster, completion); }, ThrowsMessage<Error>(matcher));
+}
+
+TEST(StartUp, ABallotThatArrivesBeforeTheFirstLaneIsOpenIsNotLost) {
+  Network network(/*ranks=*/2, /*seed=*/0, 300us);
+  std::deque<Coordinator> coordinators;
+  for (const int rank : {0, 1}) {
+    coordinators.emplace_back(network.endpoint(rank), Placement{{0, 1}}, Settings{},
+                              [](Severity, std::string_view) {});
+  }
+  TimePoint now{};
+  std::vector<Request> requests;
+  for (Coordinator& starting : coordinators) {
+    const auto lane = starting.open_lane(starting.reserve_channel(), {0, 1}, 0);
+    requests.push_back(request_allreduce(counting({4}), {.name = "first"}));
+    lane->names().claim("first");
+    starting.run(now, [&] { lane->submit(requests.back()); });
+    for (int tick = 0; tick < 1000; ++tick) {
+      network.advance(now += 100us);
+      for (Coordinator& coordinator : coordinators) coordinator.step(now);
+    }
+  }
+  for (const Request& request : requests) EXPECT_TRUE(request->done() && !request->error());
 }
 
 TEST(Priority, TheHighestThatAnyRankGivesOvertakesATensorUnderWayUnlessFifo) {
