@@ -45,6 +45,7 @@ function(gradwire_mpi_test name)
 endfunction()
 
 add_subdirectory(bench)
+add_subdirectory(c)
 add_subdirectory(collectives/reduce)
 add_subdirectory(common)
 add_subdirectory(compression)
