@@ -69,7 +69,9 @@ def main() -> None:
     parser.add_argument(
         "codecs", nargs="*", default=["none", "fp16", "2bit:0.5", "topk:0.01", "threshold:0.05"]
     )
-    parser.add_argument("--results", type=Path, required=True, help="a folder for the runs' figures")
+    parser.add_argument(
+        "--results", type=Path, required=True, help="a folder for the runs' figures"
+    )
     parser.add_argument("--plot", type=Path, help="an SVG or PNG file to draw")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--ranks", type=int, default=2)

@@ -71,7 +71,7 @@ def train_epoch(
     mine = order[torch.arange(hvd.rank(), share * hvd.size(), hvd.size()) % len(order)]
     model.train()
     total = torch.zeros(())
-    for batch in training.progress(mine.split(BATCH), epoch):
+    for batch in training.progress(torch.split(mine, BATCH), epoch):
         images, labels = data[batch]
         optimizer.zero_grad()
         loss = functional.cross_entropy(model(images), labels)
@@ -85,7 +85,7 @@ def train_epoch(
 def accuracy(model: nn.Module, data: Images) -> float:
     model.eval()
     correct = torch.zeros((), dtype=torch.int64)
-    for batch in torch.arange(len(data))[hvd.rank() :: hvd.size()].split(256):
+    for batch in torch.split(torch.arange(len(data))[hvd.rank() :: hvd.size()], 256):
         images, labels = data[batch]
         correct += (model(images).argmax(dim=1) == labels).sum()
     return int(hvd.allreduce(correct, name="correct", op=hvd.Sum)) / len(data)

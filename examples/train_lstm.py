@@ -13,6 +13,7 @@ from torch.nn import functional
 import corpus
 import gradwire.torch as hvd
 import training
+from gradwire.torch.optimizer import Distributed
 
 BATCH = 20  # streams of text on each rank, if there is enough of it
 WINDOW = 35  # words that a gradient flows back through
@@ -63,7 +64,7 @@ def mean_over_ranks(losses: list[Tensor], batches: list[Tensor]) -> float:
 
 
 def train_epoch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[Tensor], epoch: int
+    model: nn.Module, optimizer: Distributed, batches: list[Tensor], epoch: int
 ) -> float:
     model.train()
     state, losses = None, []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-STAGED_PACKAGE = Path(os.environ.get("GW_BUILD", ROOT / "build")).resolve() / "python"
+STAGED_PACKAGE = ROOT / "build" / "python"
 
 
 @dataclass

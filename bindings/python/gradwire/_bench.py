@@ -7,5 +7,5 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
-    program = Path(__file__).with_name("gradwire-bench")
+    program = str(Path(__file__).with_name("gradwire-bench"))
     os.execv(program, [program, *sys.argv[1:]])
