@@ -210,9 +210,9 @@ def test_collective_calls_that_differ_fail_on_every_rank(kv):
     first = gw.rank() == 0
     with pytest.raises(gw.MismatchError, match=r"rank 0 called init\('w'.*\[2, 3\].*\[3, 2\]"):
         kv.init("w", np.zeros((2, 3) if first else (3, 2)))
-    with pytest.raises(gw.MismatchError, match="set_optimizer.*init_rows"):
+    with pytest.raises(gw.MismatchError, match=r"set_optimizer.*init_rows"):
         kv.set_optimizer("sgd") if first else kv.init_rows("w", 1, 1)
-    with pytest.raises(gw.MismatchError, match="sync.*async"):
+    with pytest.raises(gw.MismatchError, match=r"sync.*async"):
         gw.KVStore("sync" if first else "async")
     kv.init("w", np.ones(1))
     if first:

@@ -133,7 +133,7 @@ void bind_store(nb::module_& module) {
              const std::optional<Optimizer> optimizer = self.optimizer();
              return optimizer ? std::optional(to_string(*optimizer)) : std::nullopt;
            })
-      .def("keys", [](const KVStore& self) {
+      .def("describe_keys", [](const KVStore& self) {
         nb::list keys;
         for (const KeyDescription& key : self.keys()) {
           keys.append(nb::make_tuple(key.key.name, to_string(key.dtype), key.shape, key.table));

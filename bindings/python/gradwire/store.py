@@ -195,7 +195,7 @@ class KVStore:
         *,
         compression: CompressionSpec = None,
     ) -> None:
-        """Pushes a gradient for each id; repeats are summed. Rows travel exact: any codec raises."""
+        """Pushes a gradient for each id; repeats are summed. Naming a codec is an error."""
         self.row_sparse_push_async(key, row_ids, rows, priority, compression=compression).wait()
 
     def row_sparse_push_async(
@@ -265,7 +265,7 @@ class KVStore:
     def keys(self) -> dict[Key, KeyDescription]:
         return {
             key: KeyDescription(dtype, tuple(shape), table)
-            for key, dtype, shape, table in self.native.keys()
+            for key, dtype, shape, table in self.native.describe_keys()
         }
 
     def _start(

@@ -75,7 +75,9 @@ from gradwire.torch.process_sets import (
     remove_process_set,
 )
 from gradwire.torch.reduce_op import Adasum, Average, Max, Min, Product, Sum
+from gradwire.torch.sharded_embedding import ShardedEmbedding, ShardedEmbeddingBag
 from gradwire.torch.state import broadcast_optimizer_state, broadcast_parameters
+from gradwire.torch.store_optimizer import StoreOptimizer
 from gradwire.torch.sync_batch_norm import SyncBatchNorm
 from gradwire.torch.wrapping import DistributedOptimizer
 
@@ -89,6 +91,9 @@ __all__ = [
     "Min",
     "ProcessSet",
     "Product",
+    "ShardedEmbedding",
+    "ShardedEmbeddingBag",
+    "StoreOptimizer",
     "Sum",
     "SyncBatchNorm",
     "add_process_set",

@@ -16,6 +16,7 @@ from gradwire.torch import operations, scaling
 from gradwire.torch.layout import Slot
 from gradwire.torch.overlap import DeferredStep
 from gradwire.torch.reducer import Phase, Reducer
+from gradwire.torch.store_table import is_anchor
 
 RESIDUALS_KEY = "gradwire_residuals"
 _Closure = Callable[[], Any]
@@ -246,7 +247,8 @@ class Distributed(Optimizer):
 
 
 def _is_trainable(parameter: Tensor) -> bool:
-    return parameter.requires_grad or parameter.grad is not None
+    # A sharded table is trained by its store, and reads this rank's own gradient of its anchor.
+    return (parameter.requires_grad or parameter.grad is not None) and not is_anchor(parameter)
 
 
 def checked_passes(passes: int) -> int:

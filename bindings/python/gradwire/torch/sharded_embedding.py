@@ -1,0 +1,113 @@
+"""nn.Embedding and nn.EmbeddingBag on a table that lives in a store, spread over the ranks."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import gradwire as gw
+from gradwire.store import Key, KeyDescription
+from gradwire.torch import store_table
+
+
+class _Sharded(nn.Module):
+    def __init__(
+        self,
+        kv: gw.KVStore,
+        key: Key,
+        rows: int,
+        width: int,
+        *,
+        init: str = "normal:1",
+        seed: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        padding_idx: int | None = None,
+        priority: int = 0,
+    ) -> None:
+        """Collective, unless the store has the key already. The seed defaults to one of the key's.
+
+        The store's optimizer trains the table: each step() of the model's optimizer pushes the
+        gradients of all lookups since the last.
+        """
+        super().__init__()
+        if padding_idx is not None and not -rows <= padding_idx < rows:
+            raise gw.InvalidArgument(f"padding_idx {padding_idx} is out of range for {rows} rows")
+        found = kv.keys().get(key)
+        if found is None:
+            seed = zlib.crc32(repr(key).encode()) if seed is None else seed
+            kv.init_rows(key, rows, width, init, seed, dtype)
+        elif found != KeyDescription(str(dtype).removeprefix("torch."), (rows, width), found.table):
+            raise gw.InvalidArgument(
+                f"the store's key {key!r} is {found.dtype} of shape {list(found.shape)}, "
+                f"not {dtype} of shape {[rows, width]}"
+            )
+        self.num_embeddings, self.embedding_dim = rows, width
+        self.padding_idx = None if padding_idx is None else padding_idx % rows
+        self._table = store_table.table_of(kv, key, priority)
+        self.anchor = self._table.anchor
+
+    def prefetch(self, ids: Tensor) -> None:
+        """Starts fetching the rows for a later lookup of these ids. In "sync" no result changes."""
+        self._table.prefetch(ids)
+
+    def step(self) -> None:
+        """Makes the step's push, for a table that no optimizer holds."""
+        self._table.has_owner = True
+        self._table.step()
+
+    def extra_repr(self) -> str:
+        return f"{self._table.key!r}, {self.num_embeddings}, {self.embedding_dim}"
+
+    def _fetch(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
+        """Returns the ids' positions in a table of their rows, that table, and the padding's."""
+        unique, rows = self._table.lookup(ids, self.padding_idx)
+        unique, rows = unique.to(ids.device), rows.to(ids.device)
+        padding = None
+        if self.padding_idx is not None and bool((is_padding := unique == self.padding_idx).any()):
+            padding = int(is_padding.nonzero())
+            rows = rows.masked_fill(is_padding.unsqueeze(1), 0)
+        return torch.searchsorted(unique, ids.long().contiguous()), rows, padding
+
+
+class ShardedEmbedding(_Sharded):
+    """Looks rows up by id. Only a batch's own rows travel."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        positions, rows, _ = self._fetch(ids)
+        return functional.embedding(positions, rows)
+
+
+class ShardedEmbeddingBag(_Sharded):
+    """Reduces bags of rows by "mean", "sum" or "max", with nn.EmbeddingBag's arguments."""
+
+    def __init__(
+        self,
+        kv: gw.KVStore,
+        key: Key,
+        rows: int,
+        width: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        if mode not in ("mean", "sum", "max"):
+            raise gw.InvalidArgument(f'the mode must be "mean", "sum" or "max", not {mode!r}')
+        super().__init__(kv, key, rows, width, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        positions, rows, padding = self._fetch(ids)
+        return functional.embedding_bag(
+            positions,
+            rows,
+            None if offsets is None else offsets.long(),
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
