@@ -7,3 +7,4 @@ endfunction()
 
 gradwire_example(example-allreduce allreduce.cpp)
 gradwire_example(example-allreduce-c allreduce.c)
+gradwire_example(example-sparse-regression sparse_regression.cpp)

@@ -4,18 +4,23 @@ mpirun -n 2 --bind-to none python examples/train_cnn.py --compression topk:0.01
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import gradwire as gw
 import gradwire.torch as hvd
 import mnist
 import training
 
 BATCH = 64  # on each rank
 SMALLEST_IMAGE = 16  # pixels a side that survive two convolutions and poolings
+SGD: dict[str, Any] = {"lr": 0.005, "momentum": 0.9, "weight_decay": 1e-5}
+
+Optimizer = torch.optim.Optimizer | hvd.StoreOptimizer
 
 
 class Network(nn.Module):
@@ -64,7 +69,7 @@ def load(folder: Path) -> tuple[Images, Images]:
 
 
 def train_epoch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, data: Images, order: Tensor, epoch: int
+    model: nn.Module, optimizer: Optimizer, data: Images, order: Tensor, epoch: int
 ) -> float:
     """Returns the mean loss. Every rank has the same `order`, and takes its own part."""
     share = -(-len(order) // hvd.size())  # equal shares, so that all take as many steps
@@ -91,6 +96,22 @@ def accuracy(model: nn.Module, data: Images) -> float:
     return int(hvd.allreduce(correct, name="correct", op=hvd.Sum)) / len(data)
 
 
+def through_allreduce(model: nn.Module, compression: str) -> Optimizer:
+    """Every rank updates its own weights with the average gradient."""
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    sgd = torch.optim.SGD(model.parameters(), **SGD)
+    return hvd.DistributedOptimizer(sgd, model.named_parameters(), compression=compression)
+
+
+def through_store(model: nn.Module, compression: str, steps: int) -> Optimizer:
+    """The store's shards hold the weights, and run the optimizer and its schedule."""
+    kv = gw.KVStore("sync")
+    schedule = {"type": "cosine", "decay_steps": steps, "end_lr": SGD["lr"] / 5}
+    kv.set_optimizer("sgd", **SGD, schedule=schedule)
+    kv.set_gradient_compression(compression)
+    return hvd.StoreOptimizer(kv, model)
+
+
 def main() -> None:
     parser = training.argument_parser(__doc__, epochs=10)
     parser.add_argument(
@@ -98,6 +119,12 @@ def main() -> None:
         type=Path,
         default=Path("/usr/share/datasets/fashion-mnist"),
         help="a folder with the four IDX files, plain or gzipped (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--mode",
+        choices=["allreduce", "store"],
+        default="allreduce",
+        help="store trains on the parameter server, at a falling rate (default: %(default)s)",
     )
     args = parser.parse_args()
     with training.exit_on_bad_data():
@@ -108,12 +135,11 @@ def main() -> None:
     torch.manual_seed(args.seed)
     _, height, width = train.pixels.shape
     model = Network(height, width, classes=max(10, 1 + int(train.labels.max())))
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    optimizer = hvd.DistributedOptimizer(
-        torch.optim.SGD(model.parameters(), lr=0.005, momentum=0.9, weight_decay=1e-5),
-        model.named_parameters(),
-        compression=args.compression,
-    )
+    if args.mode == "store":
+        steps = args.epochs * -(-len(train) // (BATCH * hvd.size()))
+        optimizer = through_store(model, args.compression, steps)
+    else:
+        optimizer = through_allreduce(model, args.compression)
 
     shuffler = torch.Generator().manual_seed(args.seed)
     report = training.Report(args.json)

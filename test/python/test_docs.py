@@ -16,6 +16,10 @@ def code_blocks(page, language):
     return "\n".join(blocks)
 
 
+def test_the_store_page():
+    run_code(2, code_blocks("store.md", "python"))
+
+
 def test_the_python_page():
     run_code(3, code_blocks("python.md", "python"))
 

@@ -63,6 +63,33 @@ def test_the_cnn_learns_and_sends_less_when_compressed(images_folder):
     assert 0 < sparse[3]["bytes_sent"] < dense[3]["bytes_sent"] / 10
 
 
+def test_the_cnn_learns_through_the_store(images_folder):
+    options = ("--data", images_folder, "--epochs", 6, "--mode", "store", "--compression", "fp16")
+    _, epochs = train("train_cnn.py", images_folder / "report.json", *options)
+    assert epochs[-1]["accuracy"] > 0.9
+
+
+def test_words_that_are_used_alike_get_similar_vectors(tmp_path):
+    rng = np.random.default_rng(0)
+    patterns = [("we eat", "pears", "figs", "for lunch"), ("they drive", "cars", "vans", "to work")]
+    lines = (
+        f"{patterns[i][0]} {patterns[i][j]} {patterns[i][3]} ."
+        for i, j in rng.integers((0, 1), (2, 3), (3000, 2))
+    )
+    (tmp_path / "text.txt").write_text("\n".join(lines))
+    options = ("--text", tmp_path / "text.txt", "--near", "pears", "vans", "--output")
+    job, _ = train("train_word_vectors.py", tmp_path / "report.json", *options, tmp_path / "out")
+    assert "pears: figs " in job.stdout
+    assert "vans: cars " in job.stdout
+    assert (tmp_path / "out").read_text().startswith("14 64\n")
+
+
+def test_the_sparse_regression_converges():
+    job = run_program(3, STAGED_PACKAGE.parent / "bin" / "example-sparse-regression")
+    errors = [float(line.split()[-3].rstrip(",")) for line in job.stdout.splitlines()]
+    assert errors[-1] < errors[0] / 20
+
+
 def test_the_language_model_learns_a_repetitive_text(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("Über den Wolken, 雲の上, muss die Freiheit wohl grenzenlos sein.\n" * 700)
