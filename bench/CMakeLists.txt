@@ -36,6 +36,9 @@ add_executable(gradwire-bench
   commands/collective.cpp
   commands/info.cpp
   commands/replay.cpp
+  commands/store.cpp
   commands/urgent.cpp
-  main.cpp)
+  main.cpp
+  store/dense.cpp
+  store/tables.cpp)
 target_link_libraries(gradwire-bench PRIVATE gradwire_bench_parts gradwire_flags)

@@ -36,6 +36,7 @@ constexpr Entry kCommands[] = {
     {"codec", "encoding and decoding alone, beside memcpy", make_codec_command},
     {"urgent", "how soon a small tensor overtakes a large one", make_urgent_command},
     {"replay", "a model's training step, beside the ideal schedule", make_replay_command},
+    {"store", "the parameter server: dense keys, replays, rows and memory", make_store_command},
     {"info", "ranks, hosts, back ends, settings and the cost of idling", make_info_command},
 };
 

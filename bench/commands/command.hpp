@@ -31,6 +31,7 @@ std::unique_ptr<Command> make_codec_command();
 std::unique_ptr<Command> make_collective_command(Collective collective);
 std::unique_ptr<Command> make_info_command();
 std::unique_ptr<Command> make_replay_command();
+std::unique_ptr<Command> make_store_command();
 std::unique_ptr<Command> make_urgent_command();
 
 }  // namespace gradwire::bench

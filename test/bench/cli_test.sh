@@ -86,6 +86,16 @@ replay() {
   holds '[round(x["ideal_ms"], 1) for x in r] == [63.3]'
 }
 
+store() {
+  local small=(-b 1M --rows 20000 --ids 500 --profile vgg19 --elements 1e5 --compute-ms 10
+    "${quick[@]}" --json out.json)
+  expect 0 'pull\+push' "$(on 3)" store "${small[@]}"
+  holds '[x["case"] for x in r] == ["memory"] * 3 + ["dense", "replay", "rows", "rows"]'
+  holds 'all(x["wrong"] == 0 for x in r[1:]) and 0.95 < r[-1]["bytes_ratio"] < 1.1'
+  expect 0 dense "$(on 2)" store --case dense --compression topk:0.1 "${small[@]}"
+  expect 2 'applies to --case dense' "" store --compression fp16
+}
+
 info() {
   expect 0 '1 rank on 1 host' "" info
   GRADWIRE_SCHEDULE=fifo expect 0 'schedule +fifo' "$(on 2)" info --idle 0.1 --json out.json
