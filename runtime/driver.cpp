@@ -18,6 +18,7 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr Duration kInterruptEvery = 50ms;
+constexpr Duration kLinger = 1ms;
 constexpr Duration kFailureFlush = 300ms;
 
 thread_local bool in_callback = false;
@@ -82,8 +83,9 @@ void Driver::enqueue(std::function<void()> action, bool wake) {
     require_running();  // again, now that shutdown cannot slip in between
     queue_.push_back(std::move(action));
     has_queued_ = true;
+    if (wake) wake_wanted_ = true;
   }
-  if (wake || blocked_callers_ > 0) wake_driver();
+  if ((wake && !lingering_) || blocked_callers_ > 0) wake_driver();
 }
 
 void Driver::wake_driver() {
@@ -97,6 +99,7 @@ bool Driver::run_queued(TimePoint now) {
     const std::lock_guard lock(queue_mutex_);
     running_.swap(queue_);
     has_queued_ = false;
+    if (wake_wanted_.exchange(false) && blocked_callers_ > 0) wake_was_wasted_ = true;
   }
   for (const auto& action : running_) state_->coordinator.run(now, action);
   running_.clear();
@@ -235,6 +238,7 @@ void Driver::run_in_background() {
     const std::uint32_t idle_rings = idle_bell_.rings();
     const std::uint32_t rings = doorbell.rings();
     if (stopping_) return;
+    lingering_ = false;
     Attention attention;
     TimePoint now;
     if (blocked_callers_ == 0) {
@@ -247,7 +251,8 @@ void Driver::run_in_background() {
       attention = state_->coordinator.attention();
     }
     if (attention.mode == Attention::kIdle) {
-      idle_bell_.sleep(idle_rings, attention.nap);
+      lingering_ = wake_was_wasted_.exchange(false);
+      idle_bell_.sleep(idle_rings, lingering_ ? std::min(attention.nap, kLinger) : attention.nap);
       backoff.reset();
     } else if (const Duration nap = backoff.nap(attention, now); nap > 0ns) {
       doorbell.sleep(rings, nap);

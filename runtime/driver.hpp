@@ -87,6 +87,11 @@ class Driver {
 
   /// The background thread sleeps on this when nothing is pending, where peers cannot wake it.
   Doorbell idle_bell_;
+  /// Waking it is wasted on a caller that submits and then waits at once. Having seen one, it
+  /// lingers: it looks at the queue on a short timer, and submissions do not wake it.
+  std::atomic<bool> wake_wanted_ = false;
+  std::atomic<bool> wake_was_wasted_ = false;
+  std::atomic<bool> lingering_ = false;
   std::atomic<int> blocked_callers_ = 0;
   std::atomic<bool> stopping_ = false;
   std::unique_ptr<std::thread> thread_;

@@ -13,7 +13,7 @@ constexpr std::size_t kMiB = kKiB * kKiB;
 
 constexpr double kFirstGuessBytesPerSecond = 125e6;
 constexpr double kMessageSeconds = 0.6e-3;
-constexpr double kWindowSeconds = 2.2e-3;
+constexpr double kWindowSeconds = 2.8e-3;
 constexpr std::size_t kMinMessageBytes = 8 * kKiB;
 constexpr std::size_t kMaxMessageBytes = 512 * kKiB;
 // Up to this size MPI over TCP sends at once. A larger message waits for a handshake, which costs
@@ -84,7 +84,7 @@ void Pacer::resize() {
 Duration Pacer::nap(std::size_t bytes) const {
   if (shape_.hosts == 1 || message_bytes_ > kEagerBytes) return {};
   const Duration drain = from_seconds(static_cast<double>(bytes) / shape_.local_ranks / link_rate_);
-  const Duration nap = std::min(drain / 5, kLongestNap);
+  const Duration nap = std::min(drain / 6, kLongestNap);
   return nap < kShortestNap ? Duration{} : nap;
 }
 

@@ -99,26 +99,35 @@ void Workload::reset() {
   }
 }
 
-Handle Workload::start(Group& group) {
+ReduceOptions Workload::next_options() {
   if (operations_ < INT_MAX) ++operations_;
-  if (reduces(task_.collective)) {
-    ReduceOptions options{.name = task_.name,
-                          .priority = task_.priority,
-                          .out = output_,
-                          .op = task_.op,
-                          .compression = task_.compression};
-    return task_.collective == Collective::kAllreduce
-               ? group.allreduce_async(input_, std::move(options))
-               : group.reduce_scatter_async(input_, std::move(options));
-  }
-  OpOptions options{.name = task_.name, .priority = task_.priority, .out = output_};
+  return {.name = task_.name,
+          .priority = task_.priority,
+          .out = output_,
+          .op = task_.op,
+          .compression = task_.compression};
+}
+
+Handle Workload::start(Group& group) { return group.allreduce_async(input_, next_options()); }
+
+void Workload::run(Group& group) {
+  ReduceOptions options = next_options();
+  const auto plain = [&] { return OpOptions{options.name, options.priority, options.out}; };
   switch (task_.collective) {
+    case Collective::kAllreduce:
+      group.allreduce(input_, std::move(options));
+      break;
+    case Collective::kReduceScatter:
+      group.reduce_scatter(input_, std::move(options));
+      break;
     case Collective::kBroadcast:
-      return group.broadcast_async(input_, task_.root, std::move(options));
+      group.broadcast(input_, task_.root, plain());
+      break;
     case Collective::kAllgather:
-      return group.allgather_async(input_, std::move(options));
+      group.allgather(input_, plain());
+      break;
     default:
-      return group.alltoall_async(input_, {}, std::move(options));
+      group.alltoall(input_, {}, plain());
   }
 }
 

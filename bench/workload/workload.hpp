@@ -51,8 +51,10 @@ class Workload {
   /// Restores the input, and spoils the output so that a stale result cannot pass a check.
   void reset();
 
+  /// For an allreduce only.
   Handle start(Group& group);
-  void run(Group& group) { start(group).wait(); }
+  /// The blocking call, as plain MPI's is.
+  void run(Group& group);
 
   /// Plain MPI's dense call on the same buffers. Empty where it has none: for reductions of half
   /// types, and for counts beyond an int. It stands in for an average with a bare sum.
@@ -66,6 +68,7 @@ class Workload {
   [[nodiscard]] std::size_t buffer_bytes() const;
 
  private:
+  ReduceOptions next_options();
   [[nodiscard]] std::size_t count_wrong_exact() const;
   [[nodiscard]] std::size_t count_wrong_compressed() const;
 

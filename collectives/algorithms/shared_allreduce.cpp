@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "collectives/algorithms/partition.hpp"
+#include "collectives/reduce/copy.hpp"
 #include "common/wire.hpp"
 
 namespace gradwire {
@@ -14,7 +15,8 @@ using Stage = HostWindow::Stage;
 constexpr std::size_t kOneStageBytes = std::size_t{8} << 10;
 
 // A rank's area mirrors the slice. It holds the rank's own values for the parts that a neighbour
-// adds up, and the result for the parts that it is the proxy for.
+// adds up. A result from other hosts arrives in its proxy's area; on a single host it replaces one
+// of its addends, whose cache lines the owner has just fetched.
 class SharedSlice {
  public:
   SharedSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
@@ -48,7 +50,8 @@ class SharedSlice {
   }
 
   void share(Range range) {
-    copy_bytes({run_.input + skip(range), bytes_of(range)}, area(placement_.rank(), range).data());
+    copy_across_cores({run_.input + skip(range), bytes_of(range)},
+                      area(placement_.rank(), range).data());
     exchange_.traffic().sent_bytes += bytes_of(range);
   }
 
@@ -66,7 +69,7 @@ class SharedSlice {
     const Range range = part(placement_.rank());
     if (range.count == 0) return;
     add_neighbours(reduction_.last_step(false), range, output(range),
-                   area(placement_.rank(), range).data());
+                   result_area(placement_.rank()).data());
     exchange_.traffic().sent_bytes += bytes_of(range);
   }
 
@@ -74,9 +77,7 @@ class SharedSlice {
 
   void copy_results() {
     for (int owner = 0; owner < placement_.size(); ++owner) {
-      if (owner == placement_.rank()) continue;
-      const Range range = part(owner);
-      copy_bytes(area(placement_.proxy(placement_.host(), owner), range), output(range));
+      if (owner != placement_.rank()) copy_across_cores(result_area(owner), output(part(owner)));
     }
   }
 
@@ -91,6 +92,11 @@ class SharedSlice {
   }
   [[nodiscard]] Bytes area(int rank, Range range) const {
     return {window_.area(placement_.index_of(rank), lease_) + skip(range), bytes_of(range)};
+  }
+  [[nodiscard]] Bytes result_area(int owner) const {
+    return area(placement_.hosts() == 1 ? (owner + 1) % placement_.size()
+                                        : placement_.proxy(placement_.host(), owner),
+                part(owner));
   }
   Bytes partial_room(Range range) {
     return exchange_.scratch(range.count * size_of(reduction_.partial_type()));

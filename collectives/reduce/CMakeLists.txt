@@ -1,5 +1,6 @@
 gradwire_layer(gradwire_reduce
   SOURCES
+    copy.cpp
     floating.cpp
     integers.cpp
     reduce.cpp

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "collectives/reduce/kernels.hpp"
+#include "common/prefetch.hpp"
 #include "common/simd.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -29,6 +30,24 @@ HWY_INLINE V combine(V left, V right) {
   }
 }
 
+/// Prefetches for `count` elements at `index`. An input that is also written is claimed at once,
+/// which saves a line in shared memory a second trip between the cores.
+template <DType kInput>
+HWY_INLINE void prefetch(const ReduceBuffers& buffers, std::size_t output_bytes, std::size_t index,
+                         std::size_t count) {
+  for (const std::byte* input : buffers.inputs) {
+    if (input == buffers.output || input == buffers.second_output) continue;
+    for (std::size_t i = 0; i < count * size_of(kInput); i += kCacheLineBytes) {
+      prefetch_ahead_to_read(input + index * size_of(kInput) + i);
+    }
+  }
+  for (std::size_t i = 0; i < count * output_bytes; i += kCacheLineBytes) {
+    prefetch_ahead_to_write(buffers.output + index * output_bytes + i);
+    if (buffers.second_output == nullptr) continue;
+    prefetch_ahead_to_write(buffers.second_output + index * output_bytes + i);
+  }
+}
+
 /// Reduces from `index` on, kWidth vectors at a time, and returns where less than that is left.
 /// It takes its arguments by value: a store through std::byte* could change any that it refers to.
 template <DType kInput, ReduceOp kOp, std::size_t kWidth, class D>
@@ -43,8 +62,10 @@ std::size_t reduce_vectors(D d, const ReduceStep step, const ReduceBuffers buffe
   const auto inverse = hn::Set(d, 1 / static_cast<Lane>(step.divisor));
   const auto prescale = hn::Set(d, static_cast<Lane>(step.prescale));
   const auto postscale = hn::Set(d, static_cast<Lane>(step.postscale));
+  [[maybe_unused]] const std::size_t output_bytes = size_of(step.output_type);
 
   for (; index + kWidth * lanes <= buffers.count; index += kWidth * lanes) {
+    if constexpr (kWidth > 1) prefetch<kInput>(buffers, output_bytes, index, kWidth * lanes);
     std::array<hn::Vec<D>, kWidth> partial;
 #pragma GCC unroll 4
     for (std::size_t v = 0; v < kWidth; ++v) {

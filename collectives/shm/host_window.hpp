@@ -1,5 +1,5 @@
 // The shared memory through which the ranks of a host reduce: a ring of bytes and a row of flags
-// for each. Only its owner writes either.
+// for each.
 //
 // All ranks issue the same slices in the same order, so each computes the same place in the rings
 // for a slice with no message. The place is free once every rank has released what lay there.

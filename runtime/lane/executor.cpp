@@ -123,7 +123,9 @@ void Executor::retire(std::unique_ptr<InFlight>& place) {
 
 Attention Executor::attention() const {
   if (idle()) return {};
-  const Duration nap = pacer_.nap(bytes_in_flight_);
+  // A tensor that has the link to itself needs only that the link stay full, not prompt handling.
+  const bool alone = works_.size() == 1 && schedule_.ready();
+  const Duration nap = pacer_.nap(bytes_in_flight_) * (alone ? 3 : 1);
   if (nap > Duration{}) return {Attention::kStreaming, nap};
   return {Attention::kWaiting};
 }

@@ -18,6 +18,7 @@ using namespace std::chrono_literals;
 constexpr Duration kIdleAnswerDelay = 2ms;
 // A rank that has left starts a round this often, so that a peer which stops is noticed.
 constexpr Duration kHeartbeat = 250ms;
+constexpr Duration kNapInRound = 400us;
 constexpr std::size_t kMaxLinesInReport = 12;
 
 }  // namespace
@@ -148,6 +149,9 @@ void Lane::conclude_round(const Ballot& merged) {
 
 Attention Lane::attention() const {
   Attention attention = executor_.attention();
+  if (rounds_.active_since() && attention.mode == Attention::kStreaming) {
+    attention.nap = std::min(attention.nap, kNapInRound);
+  }
   if (is_busy() || rounds_.active_since()) attention.merge({Attention::kWaiting});
   if (rounds_.called_since()) attention.merge({Attention::kIdle, kIdleAnswerDelay});
   return attention;
