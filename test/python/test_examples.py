@@ -152,3 +152,13 @@ def test_text_in_another_encoding_is_refused_with_its_line(tmp_path):
     (tmp_path / "text").write_bytes("one\ncafé".encode("latin-1"))
     with pytest.raises(corpus.DataError, match="line 2, byte 0xe9"):
         corpus.read_words([tmp_path / "text"])
+
+
+def test_finished_runs_are_tabulated_and_plotted_without_training_again(tmp_path):
+    for codec, accuracy, sent in (("none", 0.9, 5e8), ("topk-0.01", 0.875, 1e7)):
+        epochs = [{"accuracy": 0.5, "bytes_sent": sent}, {"accuracy": accuracy, "bytes_sent": sent}]
+        (tmp_path / f"{codec}.2-ranks.json").write_text(json.dumps(epochs))
+    options = ("--epochs", 2, "--results", tmp_path, "--plot", tmp_path / "plot.svg")
+    job = run_python(None, EXAMPLES / "compare_codecs.py", "none", "topk:0.01", *options)
+    assert "| `topk:0.01` | 87.5% | 20.0 MB | 50.0x less |" in job.stdout
+    assert "topk:0.01" in (tmp_path / "plot.svg").read_text()
