@@ -72,6 +72,8 @@ void bind_runtime(nb::module_& module) {
       .def("remove_group", &Runtime::remove_group, WithoutGil())
       .def("stats", &stats)
       .def("info", &info)
+      .def("start_timeline", &Runtime::start_timeline, WithoutGil())
+      .def("stop_timeline", &Runtime::stop_timeline, WithoutGil())
       .def("shutdown", &Runtime::shutdown, WithoutGil())
       .def("abort", &Runtime::abort, WithoutGil());
 }

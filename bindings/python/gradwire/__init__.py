@@ -32,7 +32,9 @@ from gradwire.job import (
     new_group,
     remove_group,
     shutdown,
+    start_timeline,
     stats,
+    stop_timeline,
     world,
 )
 from gradwire.store import KVStore
@@ -105,6 +107,8 @@ __all__ = [
     "remove_group",
     "shutdown",
     "size",
+    "start_timeline",
     "stats",
+    "stop_timeline",
     "world",
 ]

@@ -135,6 +135,16 @@ def info() -> dict[str, Any]:
     return runtime().info()
 
 
+def start_timeline(path: str | os.PathLike[str]) -> None:
+    """Collective. Rank 0 writes a trace of every rank's operations to `path`, for Perfetto."""
+    runtime().start_timeline(os.fspath(path))
+
+
+def stop_timeline() -> None:
+    """Collective. The trace is complete when this returns on rank 0."""
+    runtime().stop_timeline()
+
+
 def _as_text(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
-from training import (
+from toy_training import (
     adam,
     assert_close,
     assert_same_bits,

@@ -2,12 +2,13 @@
 
 import copy
 import inspect
+import json
 import threading
 
 import pytest
 import torch
 from torch import nn
-from training import assert_same_bits, seeded
+from toy_training import assert_same_bits, seeded
 
 import gradwire as gw
 import gradwire.torch as hvd
@@ -181,6 +182,16 @@ def test_reducescatter_and_its_gradient(op):
     torch.testing.assert_close(mine.grad, total * (size if op == hvd.Sum else 1))
     with pytest.raises(ValueError, match="reducescatter cannot be compressed with topk"):
         hvd.reducescatter(mine, compression="topk")
+
+
+def test_the_timeline_has_what_ran_between_start_and_stop(tmp_path):
+    hvd.start_timeline(tmp_path / "trace.json", mark_cycles=True)
+    hvd.allreduce(data(), name="traced")
+    hvd.stop_timeline()
+    hvd.allreduce(data(), name="afterwards")
+    if hvd.rank() == 0:
+        trace = repr(json.loads((tmp_path / "trace.json").read_text()))
+        assert "traced" in trace and "afterwards" not in trace
 
 
 def test_objects():

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from training import (
+from toy_training import (
     Branches,
     adam,
     assert_close,

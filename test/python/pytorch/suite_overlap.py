@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training import (
+from toy_training import (
     Transformer,
     adam,
     assert_same_bits,

@@ -17,6 +17,7 @@ from gradwire import (
     rank,
     size,
     stats,
+    stop_timeline,
 )
 from gradwire.torch import elastic
 from gradwire.torch.asynchronous import (
@@ -53,6 +54,7 @@ from gradwire.torch.basics import (
     nccl_built,
     rocm_built,
     shutdown,
+    start_timeline,
 )
 from gradwire.torch.compression import Compression
 from gradwire.torch.ddp import ddp_hook
@@ -152,6 +154,8 @@ __all__ = [
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "start_timeline",
     "stats",
+    "stop_timeline",
     "synchronize",
 ]

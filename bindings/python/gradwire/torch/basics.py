@@ -66,6 +66,14 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
     return group.ranks()[group.join()]
 
 
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Collective. Rank 0 writes a trace of every rank's operations until stop_timeline().
+
+    `mark_cycles` is accepted as in Horovod; gradwire negotiates on demand, and has no cycles.
+    """
+    gw.start_timeline(file_path)
+
+
 def is_homogeneous() -> bool:
     """Whether every host has the same number of ranks."""
     return len(set(collections.Counter(gw.info()["hosts"]).values())) == 1
