@@ -30,7 +30,7 @@ void Executor::fill(Ballot& ballot, int steps) {
   // meanwhile; more would only put slices ahead of whatever the round brings.
   const std::size_t window_slices = divide_up(pacer_.window_bytes(), pacer_.slice_bytes());
   ballot.position =
-      schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(steps), 2));
+      schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(steps), 3));
   ballot.slice_bytes = pacer_.slice_bytes();
 }
 
