@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import workloads
@@ -29,8 +30,8 @@ GLOO = "DDP on Gloo"
 CASES: dict[str, tuple[Callable[[], nn.Module] | None, int, int]] = {
     "four-bytes": (None, 20, 5),
     "tiny-tensors": (workloads.tiny_tensors, 60, 1),
-    "cnn": (workloads.cnn, 15, 4),
-    "transformer": (workloads.transformer, 5, 3),
+    "cnn": (workloads.cnn, 40, 2),
+    "transformer": (workloads.transformer, 30, 1),
     **{
         f"{kind}-{profile}": (functools.partial(workloads.Replay, profile, device), 3, 2)
         for kind, device in (("replay", workloads.Stream), ("host-replay", workloads.Host))
@@ -92,14 +93,20 @@ def four_byte_reducers() -> list[Contender]:
 
 
 def summary(case: str, contenders: list[Contender]) -> dict[str, Any]:
-    """The medians, and gradwire's standing against Gloo at its best."""
-    medians = {contender.name: contender.median_seconds() for contender in contenders}
-    gloo = min(seconds for name, seconds in medians.items() if name.startswith(GLOO))
-    row: dict[str, Any] = {"case": case, "speedup": gloo / medians["gradwire"]}
-    if "gradwire, overlap" in medians:
-        row["overlap_speedup"] = gloo / medians["gradwire, overlap"]
-    if (local := medians.get("no communication")) is not None:
-        row["added_time_ratio"] = (medians["gradwire"] - local) / (gloo - local)
+    """The medians, and gradwire's standing against Gloo at its best.
+
+    A machine's speed drifts, so each figure is a median over samples of the same round.
+    """
+    samples = {contender.name: np.array(contender.seconds) for contender in contenders}
+    ours = samples["gradwire"]
+    peers = [seconds for name, seconds in samples.items() if name.startswith(GLOO)]
+    gloo = min(peers, key=lambda seconds: float(np.median(seconds / ours)))
+    row: dict[str, Any] = {"case": case, "speedup": float(np.median(gloo / ours))}
+    if (ahead := samples.get("gradwire, overlap")) is not None:
+        row["overlap_speedup"] = min(float(np.median(seconds / ahead)) for seconds in peers)
+    if (local := samples.get("no communication")) is not None:
+        added = float(np.median(gloo - local))  # not above 0 only where noise swamps it
+        row["added_time_ratio"] = float(np.median(ours - local)) / added if added > 0 else None
     row["contenders"] = [
         {
             "name": contender.name,

@@ -49,5 +49,7 @@ def test_the_comparison_with_gloo_reports_every_contender(tmp_path):
     launch.run_python(2, program, "four-bytes", "tiny-tensors", "--rounds", 2, "--json", file)
     latency, tiny = json.loads(file.read_text())["results"]
     assert [len(row["contenders"]) for row in (latency, tiny)] == [2, 6]
-    gloo, ours = (contender["median_ms"] for contender in latency["contenders"])
-    assert abs(latency["speedup"] * ours / gloo - 1) < 1e-9
+    assert latency["speedup"] > 0 and tiny["overlap_speedup"] > 0 and "added_time_ratio" in tiny
+    for contender in tiny["contenders"]:
+        low, high = contender["quartiles_ms"]
+        assert low <= contender["median_ms"] <= high
