@@ -65,7 +65,7 @@ Runtime::~Runtime() {
     if (std::uncaught_exceptions() > exceptions_at_start_) abort("an exception ended it");
     shutdown();
   } catch (...) {
-    abort("its shutdown was interrupted: " + message_of(std::current_exception()));
+    mpi_process::mark_failed();  // exiting non-zero is then what ends the other ranks
   }
 }
 

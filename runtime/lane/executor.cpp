@@ -34,7 +34,7 @@ void Executor::fill(Ballot& ballot, int steps) {
   ballot.slice_bytes = pacer_.slice_bytes();
 }
 
-void Executor::admit(const Ballot& merged, std::vector<Agreement> agreed) {
+void Executor::admit(const Ballot& merged, std::vector<Agreement>&& agreed) {
   if (idle()) last_progress_ = host_.now();
   std::vector<Job> jobs;
   jobs.reserve(agreed.size());

@@ -13,7 +13,7 @@
 #include "collectives/exchange.hpp"
 #include "runtime/lane/work.hpp"
 #include "runtime/service.hpp"
-#include "scheduler/schedule.hpp"
+#include "scheduler/slice_order.hpp"
 
 namespace gradwire {
 
@@ -26,7 +26,7 @@ class Executor {
 
   /// Writes this rank's promise and slice size into a ballot for a round of `steps` hops.
   void fill(Ballot& ballot, int steps);
-  void admit(const Ballot& merged, std::vector<Agreement> agreed);
+  void admit(const Ballot& merged, std::vector<Agreement>&& agreed);
 
   bool step();
   [[nodiscard]] bool idle() const { return works_.empty(); }
@@ -56,7 +56,7 @@ class Executor {
   const WorkRules& rules_;
   OnEnd on_end_;
 
-  Schedule schedule_;
+  SliceOrder schedule_;
   Pacer pacer_;
   std::unordered_map<JobId, Work> works_;
   JobId jobs_ = 0;

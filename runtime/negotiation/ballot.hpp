@@ -38,7 +38,7 @@ struct Ballot {
   /// The ranks that have joined, or left, since the last round.
   RankSet joined;
   RankSet left;
-  /// See Schedule::promise. The highest wins.
+  /// See SliceOrder::promise. The highest wins.
   std::uint64_t position = 0;
   /// The smallest wins.
   std::uint64_t slice_bytes = UINT64_MAX;

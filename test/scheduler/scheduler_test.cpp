@@ -3,7 +3,7 @@
 #include <random>
 
 #include "scheduler/pacer.hpp"
-#include "scheduler/schedule.hpp"
+#include "scheduler/slice_order.hpp"
 
 namespace gradwire {
 namespace {
@@ -66,10 +66,10 @@ TEST(SliceQueue, OffsetsPassFourGiB) {
   EXPECT_THAT(queue.pop(kLimits).pieces, ElementsAre(Piece{1, 1ULL << 32, 5}));
 }
 
-TEST(Schedule, RanksThatRunAtDifferentSpeedsIssueTheSameSlices) {
+TEST(SliceOrder, RanksThatRunAtDifferentSpeedsIssueTheSameSlices) {
   for (unsigned seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
-    std::vector<Schedule> ranks(3, Schedule(Policy::kPriority));
+    std::vector<SliceOrder> ranks(3, SliceOrder(Policy::kPriority));
     std::vector<std::vector<Slice>> issued(ranks.size());
     const auto run = [&](std::size_t rank, std::uint64_t most) {
       for (; most > 0 && ranks[rank].ready(); --most) issued[rank].push_back(ranks[rank].pop());
@@ -86,7 +86,7 @@ TEST(Schedule, RanksThatRunAtDifferentSpeedsIssueTheSameSlices) {
                     .units = random() % (id % 2 == 0 ? 40 : 1500),
                     .fusion_key = kFloats};
       const SliceLimits limits{.slice_bytes = 64 * (1 + random() % 3), .fusion_bytes = 128};
-      for (Schedule& rank : ranks) rank.admit(position, {job}, limits);
+      for (SliceOrder& rank : ranks) rank.admit(position, {job}, limits);
     }
     for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
       run(rank, UINT64_MAX);

@@ -14,9 +14,9 @@
 
 namespace gradwire {
 
-class Schedule {
+class SliceOrder {
  public:
-  explicit Schedule(Policy policy) : queue_(policy) {}
+  explicit SliceOrder(Policy policy) : queue_(policy) {}
 
   /// Promises to issue at most `slack` more slices before the next admit, and returns the position.
   std::uint64_t promise(std::uint64_t slack);

@@ -1,28 +1,28 @@
-#include "scheduler/schedule.hpp"
+#include "scheduler/slice_order.hpp"
 
 #include <utility>
 
 namespace gradwire {
 
-std::uint64_t Schedule::promise(std::uint64_t slack) {
+std::uint64_t SliceOrder::promise(std::uint64_t slack) {
   promised_ = position_ + slack;
   return promised_;
 }
 
-void Schedule::admit(std::uint64_t position, std::vector<Job> jobs, SliceLimits limits) {
+void SliceOrder::admit(std::uint64_t position, std::vector<Job> jobs, SliceLimits limits) {
   promised_ = UINT64_MAX;
   batches_.push_back({position, std::move(jobs), limits});
   enter_due_batches();
 }
 
-Slice Schedule::pop() {
+Slice SliceOrder::pop() {
   Slice slice = queue_.pop(limits_);
   ++position_;
   enter_due_batches();
   return slice;
 }
 
-void Schedule::enter_due_batches() {
+void SliceOrder::enter_due_batches() {
   while (!batches_.empty() && (queue_.empty() || batches_.front().position <= position_)) {
     for (const Job& job : batches_.front().jobs) queue_.push(job);
     limits_ = batches_.front().limits;
