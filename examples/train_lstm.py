@@ -19,6 +19,8 @@ BATCH = 20  # streams of text on each rank, if there is enough of it
 WINDOW = 35  # words that a gradient flows back through
 HELD_OUT = 20  # one passage in this many measures the perplexity
 LARGEST_GRADIENT_NORM = 1.0
+LEARNING_RATE = 0.005
+VOCABULARY, WIDTH = 10000, 128
 
 State = tuple[Tensor, Tensor] | None
 
@@ -97,9 +99,14 @@ def main() -> None:
         "--text", type=Path, nargs="+", default=[], help="UTF-8 files (default: Debian's fortunes)"
     )
     parser.add_argument(
-        "--vocabulary", type=training.positive, default=10000, help="default: %(default)s words"
+        "--vocabulary",
+        type=training.positive,
+        default=VOCABULARY,
+        help="default: %(default)s words",
     )
-    parser.add_argument("--width", type=training.positive, default=128, help="default: %(default)s")
+    parser.add_argument(
+        "--width", type=training.positive, default=WIDTH, help="default: %(default)s"
+    )
     args = parser.parse_args()
 
     with training.exit_on_bad_data():
@@ -119,7 +126,7 @@ def main() -> None:
     model = LanguageModel(len(vocabulary), args.width)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(
-        torch.optim.Adam(model.parameters(), lr=0.005),
+        torch.optim.Adam(model.parameters(), lr=LEARNING_RATE),
         model.named_parameters(),
         compression=args.compression,
     )

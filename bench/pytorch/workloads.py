@@ -1,7 +1,15 @@
-"""The models that the comparison trains. Each returns its own loss, on a batch that it holds."""
+"""The models that the comparison trains. Each returns its own loss, on a batch that it holds.
+
+Horovod's ranks import this too, under Python 3.9.
+"""
+
+from __future__ import annotations
 
 import csv
+import functools
+import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +19,7 @@ from torch import Tensor, nn
 PROFILES = Path(__file__).resolve().parents[1] / "profiles"
 STANDARD_ELEMENTS = 15e6
 STANDARD_SECONDS = 0.502
+LEARNING_RATE = 1e-4
 
 
 class Stream:
@@ -48,16 +57,14 @@ class Host:
     backward = forward
 
 
-Device = Stream | Host
-
-
 class _Layer(nn.Module):
-    def __init__(self, device: Device, elements: int, forward_seconds: float) -> None:
+    def __init__(self, device: Stream | Host, elements: int, forward_seconds: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(elements))
+        rows = math.isqrt(elements)  # PowerSGD compresses only matrices, and square ones best
+        self.weight = nn.Parameter(torch.zeros(rows, round(elements / rows)))
         self.device, self.forward_seconds = device, forward_seconds
         # Reused from step to step, as a GPU's caching allocator would.
-        self.gradient = torch.randn(elements)
+        self.gradient = torch.randn(self.weight.shape)
 
     def forward(self, x: Tensor) -> Any:
         # view_as() is a real use of the weight, so the layer cannot start before its update.
@@ -80,7 +87,7 @@ class _Wait(torch.autograd.Function):
 class Replay(nn.Module):
     """The standard replay of a profile: its tensors and their times, with no arithmetic."""
 
-    def __init__(self, profile: str, make_device: type[Device]) -> None:
+    def __init__(self, profile: str, make_device: type[Stream | Host]) -> None:
         super().__init__()
         with (PROFILES / f"{profile}.csv").open() as file:
             rows = [(int(r["elements"]), int(r["forward_macs"])) for r in csv.DictReader(file)]
@@ -132,3 +139,25 @@ def transformer() -> nn.Module:
         nn.Embedding(1000, 256), nn.TransformerEncoder(layer, 4), nn.Linear(256, 1000)
     )
     return Classifier(network, torch.randint(1000, (4, 64)), torch.randint(1000, (4 * 64,)))
+
+
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "tiny-tensors": tiny_tensors,
+    "cnn": cnn,
+    "transformer": transformer,
+    **{
+        f"{kind}-{profile}": functools.partial(Replay, profile, device)
+        for kind, device in (("replay", Stream), ("host-replay", Host))
+        for profile in ("vgg19", "resnet50", "gpt2")
+    },
+}
+
+
+def fresh(name: str, rank: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """A model with rank 0's weights and this rank's own batch, and its optimizer."""
+    torch.manual_seed(0)
+    weights = MODELS[name]().state_dict()
+    torch.manual_seed(rank)
+    model = MODELS[name]()
+    model.load_state_dict(weights)
+    return model, torch.optim.SGD(model.parameters(), LEARNING_RATE)

@@ -1,0 +1,73 @@
+"""Starts a measuring job under mpirun, on this host or on namespace hosts."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = ROOT / "build" / "bin" / "gradwire-bench"
+NETLAB_SKIPPED = 77
+
+
+@dataclass(frozen=True)
+class Setting:
+    hosts: int
+    ranks_a_host: int = 1
+    #: In netlab's spelling. With none, the ranks run on this host itself.
+    link: str | None = None
+
+    @property
+    def name(self) -> str:
+        ranks = f"x{self.ranks_a_host}" if self.ranks_a_host > 1 else ""
+        link = "unlimited" if self.link == "none" else self.link
+        return f"{self.hosts}{ranks}-{link}" if link else "one-host"
+
+    def __str__(self) -> str:
+        if self.link is None:
+            return f"One host, {self.ranks_a_host} ranks"
+        ranks = f" of {self.ranks_a_host} ranks" if self.ranks_a_host > 1 else ""
+        rate = self.link.replace("mbit", " Mbit").replace("gbit", " Gbit")
+        return f"{self.hosts} hosts{ranks}, {rate.replace('none', 'unlimited')}"
+
+    def launcher(self) -> list[str]:
+        slots = ["env", f"NETLAB_SLOTS={self.ranks_a_host}"] if self.ranks_a_host > 1 else []
+        netlab = str(ROOT / "scripts" / "netlab")
+        lab = [*slots, netlab, str(self.hosts), self.link] if self.link else []
+        return [*lab, "mpirun", "-n", str(self.hosts * self.ranks_a_host), "--bind-to", "none"]
+
+
+def python() -> Path:
+    """The interpreter of the environment that scripts/setup keeps, or failing that this one."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    cache = Path(os.environ.get("GW_CACHE", caches / "gradwire"))
+    kept = Path(os.environ.get("GW_VENV", cache / "venv")) / "bin" / "python"
+    return kept if kept.exists() else Path(sys.executable)
+
+
+def script_command(script: str, program: Path) -> list[str]:
+    """Runs a Python program under bench/, on the package that is staged beside `program`."""
+    staged = f"PYTHONPATH={program.parents[1] / 'python'}"
+    return ["env", staged, str(python()), str(ROOT / "bench" / script)]
+
+
+def run(command: list[str], result_file: Path, seconds: int) -> "subprocess.CompletedProcess[str]":
+    """Ends the job after `seconds`. Its output and its errors are in `stdout`."""
+    environment = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "OMP_NUM_THREADS": "1",
+        **os.environ,
+    }
+    return subprocess.run(
+        ["timeout", "--foreground", str(seconds), *command, "--json", str(result_file)],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )

@@ -1,0 +1,88 @@
+"""The jobs that make up the comparison. Those behind a target come first."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from comparison.launch import Setting, script_command
+
+PROFILES = {"vgg19": "VGG-19", "resnet50": "ResNet-50", "gpt2": "GPT-2"}
+
+ONE_HOST = Setting(1, 2)
+SLOW, FAST = Setting(2, link="100mbit"), Setting(2, link="1gbit")
+SLOW_SETTINGS = [SLOW, Setting(4, link="100mbit")]
+FAST_SETTINGS = [
+    ONE_HOST,
+    FAST,
+    Setting(4, link="1gbit"),
+    Setting(2, 2, "1gbit"),
+    Setting(2, link="none"),
+    Setting(4, link="none"),
+]
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    setting: Setting
+    #: For bench/pytorch/job.py; or for gradwire-bench, if the part is a rung of the ladder.
+    arguments: str
+    with_horovod: bool = False
+    rung: str | None = None
+    variables: tuple[str, ...] = ()
+
+    def command(self, program: Path, horovod: Path | None) -> list[str]:
+        started = [str(program)] if self.rung else script_command("pytorch/job.py", program)
+        variables = ["env", *self.variables] if self.variables else []
+        guest = ["--horovod", str(horovod)] if horovod and self.with_horovod else []
+        return [*self.setting.launcher(), *variables, *started, *self.arguments.split(), *guest]
+
+
+def _allreduce(setting: Setting, arguments: str, suffix: str = "") -> Part:
+    return Part(f"allreduce-{setting.name}{suffix}", setting, f"allreduce {arguments}", True)
+
+
+def _replay(setting: Setting, profile: str, options: str) -> Part:
+    arguments = f"step replay-{profile} {options}"
+    return Part(f"replay-{profile}-{setting.link}", setting, arguments, with_horovod=True)
+
+
+def _rung(name: str, rung: str, options: str, *variables: str) -> Part:
+    arguments = f"replay --link-rate 119.5 --steps 1 -n 3 {options}"
+    return Part(f"ladder-{name}", FAST, arguments, rung=rung, variables=variables)
+
+
+def _converge(task: str, seed: int, entrants: str) -> Part:
+    return Part(f"{task}-seed{seed}", SLOW, f"converge {task} --seed {seed} --with {entrants}")
+
+
+_DDP = "ddp:1 ddp:4 ddp:25 fp16:1 powersgd:1"
+_CODECS = "overlap:2bit:0.5 overlap:topk:0.01"
+_CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:threshold:0.05"
+_LSTM_CODECS = "powersgd:4 gradwire:topk:0.01"
+
+PARTS = [
+    Part("embedding", Setting(4, link="1gbit"), "embedding"),
+    *(_allreduce(setting, "4 4K 256K 1M 4M 32M 256M") for setting in FAST_SETTINGS),
+    *(_allreduce(setting, "4 4K 256K 1M 4M") for setting in SLOW_SETTINGS),
+    *(
+        _replay(SLOW, profile, f"--rounds 2 --samples 1 --with {_DDP} {_CODECS}")
+        for profile in PROFILES
+    ),
+    _converge("cnn", 0, f"ddp:1 fp16:1 {_CNN_CODECS}"),
+    _rung("whole", "Whole tensors, in order of arrival", "--schedule fifo --no-overlap",
+          "GRADWIRE_SLICE_BYTES=256M"),
+    _rung("slicing", "and slicing", "--schedule fifo --no-overlap"),
+    _rung("priority", "and priority", "--schedule priority --no-overlap"),
+    _rung("overlap", "and overlap", "--schedule priority"),
+    _rung("2bit", "and `2bit:0.5`", "--schedule priority --compression 2bit:0.5"),
+    _rung("fifo", "Slicing and overlap, without priority", "--schedule fifo"),
+    *(
+        _replay(FAST, profile,
+                f"--rounds 3 --samples 1 --with {_DDP} gradwire overlap {_CODECS}")
+        for profile in PROFILES
+    ),
+    _converge("lstm", 0, f"ddp:1 fp16:1 {_LSTM_CODECS}"),
+    *(_converge("cnn", seed, _CNN_CODECS) for seed in (1, 2)),
+    *(_allreduce(setting, "32M --rounds 2", "-32M") for setting in SLOW_SETTINGS),
+    *(_allreduce(setting, "256M --rounds 1", "-256M") for setting in SLOW_SETTINGS),
+]  # fmt: skip

@@ -1,0 +1,83 @@
+"""The plots of docs/benchmarks.md. One that has no results is not drawn."""
+
+import itertools
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from comparison.parts import FAST, PROFILES, SLOW
+from comparison.results import Results, seconds_of
+from comparison.tables import size
+
+OURS, PEERS = "#0b62a4", "#9aa0a6"
+QUALITIES = {"cnn": "CNN: test accuracy", "lstm": "LSTM: held-out perplexity"}
+
+
+def replays(results: Results) -> Figure | None:
+    panels = {
+        (setting, title): steps
+        for setting in (FAST, SLOW)
+        for profile, title in PROFILES.items()
+        if (steps := results.steps(setting, f"replay-{profile}"))
+    }
+    if not panels:
+        return None
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    grid = figure.subplots(2, len(PROFILES), sharex="row", sharey="row")
+    for (setting, title), steps in panels.items():
+        axes = grid[(FAST, SLOW).index(setting)][list(PROFILES.values()).index(title)]
+        ms = [1e3 * each.median for each in steps.values()]
+        colours = [OURS if name.startswith("gradwire") else PEERS for name in steps]
+        axes.bar_label(axes.barh(list(steps), ms, color=colours), fmt="%.0f", padding=2)
+        axes.set(title=f"{title}, {setting}", xticks=[], ylim=(len(steps) - 0.5, -0.5))
+        axes.margins(x=0.18)
+    figure.supxlabel("Milliseconds a training step, in the standard replay. Shorter is better.")
+    return figure
+
+
+def allreduce(results: Results) -> Figure | None:
+    if not (found := results.allreduces()):
+        return None
+    figure = Figure(figsize=(10, 2.4 * -(-len(found) // 4) + 0.4), layout="constrained")
+    for index, (setting, rows) in enumerate(found.items()):
+        axes = figure.add_subplot(-(-len(found) // 4), 4, index + 1)
+        for name, marker in zip(("gradwire", "MPI", "Gloo", "Horovod"), "os^x", strict=True):
+            times = {r["size_bytes"]: t for r in rows if (t := seconds_of(r).get(name))}
+            rates = [count / time.median / 1e6 for count, time in times.items()]
+            if times:
+                on_top = 3 if name == "gradwire" else 2
+                axes.plot(list(times), rates, marker=marker, ms=4, label=name, zorder=on_top)
+        ticks = [4, 4 << 10, 1 << 20, 256 << 20]
+        axes.set(title=str(setting), xscale="log", ylim=0, ylabel="" if index % 4 else "MB/s")
+        axes.set_xticks(ticks, [size(tick) for tick in ticks])
+        axes.minorticks_off()
+    figure.axes[0].legend(frameon=False)
+    return figure
+
+
+def convergence(results: Results) -> Figure | None:
+    tasks = {task: learners for task in QUALITIES if (learners := results.learners(task))}
+    if not tasks:
+        return None
+    figure = Figure(figsize=(4.5 * len(tasks), 3.2), layout="constrained")
+    for index, (task, learners) in enumerate(tasks.items()):
+        axes = figure.add_subplot(1, len(tasks), index + 1)
+        for name, (run, *_) in learners.items():
+            style = "-" if name.startswith("gradwire") else "--"
+            axes.semilogx(
+                [*itertools.accumulate(run["turns"])], run["qualities"], style, label=name
+            )
+        axes.axhline(run["goal"], color=PEERS, linewidth=0.8)
+        axes.set(title=QUALITIES[task], xlabel=f"Seconds of training, {SLOW}")
+        axes.legend(frameon=False)
+    return figure
+
+
+def draw_all(results: Results, folder: Path) -> None:
+    # Text stays text, and the same results give the same files.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gw", "font.size": 8}):
+        for draw in (replays, allreduce, convergence):
+            if (figure := draw(results)) is not None:
+                folder.mkdir(exist_ok=True)
+                figure.savefig(folder / f"{draw.__name__}.svg", metadata={"Date": None})

@@ -1,0 +1,97 @@
+"""Reads the parts' result files, and sums their samples up."""
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from comparison.launch import Setting
+from comparison.parts import PARTS, Part
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A median, with the quartiles; of fewer than eight samples, with the extremes."""
+
+    median: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> "Figure":
+        if len(samples) < 8:
+            return Figure(statistics.median(samples), min(samples), max(samples))
+        low, median, high = statistics.quantiles(samples)
+        return Figure(median, low, high)
+
+    def spread(self) -> str:
+        share = max(self.high - self.median, self.median - self.low) / self.median
+        return "" if self.low == self.high else f" ±{max(share, 0.005001):.0%}"
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        files = [(part, folder / f"{part.name}.json") for part in PARTS]
+        self.reports = [(part, read(file)) for part, file in files if file.exists()]
+
+    def rows(self, work: str) -> Iterator[tuple[Setting, Row]]:
+        for part, report in self.reports:
+            yield from ((part.setting, r) for r in report["results"] if r.get("work") == work)
+
+    def rungs(self) -> list[tuple[Part, list[Row]]]:
+        return [(part, report["results"]) for part, report in self.reports if part.rung]
+
+    def steps(self, setting: Setting, work: str) -> dict[str, Figure]:
+        """Each contender's seconds; of DDP's bucket sizes, only the best."""
+        row = next((row for where, row in self.rows(work) if where == setting), None)
+        best: dict[str, Figure] = {}
+        for name, figure in seconds_of(row).items() if row else ():
+            kind = without_bucket(name)
+            best[kind] = min(best.get(kind, figure), figure, key=lambda each: each.median)
+        return best
+
+    def allreduces(self) -> dict[Setting, list[Row]]:
+        found: dict[Setting, list[Row]] = {}
+        for setting, row in self.rows("allreduce"):
+            found.setdefault(setting, []).append(row)
+        return found
+
+    def learners(self, task: str) -> dict[str, list[Row]]:
+        """Each contender's runs, one for each seed, with their training time and steps."""
+        found: dict[str, list[Row]] = {}
+        for _, row in self.rows(f"converge-{task}"):
+            for run in row["contenders"]:
+                turns = [seconds * row["steps_a_turn"] for seconds in run["seconds"]]
+                steps = len(turns) * row["steps_a_turn"]
+                found.setdefault(without_bucket(run["name"]), []).append(
+                    run | {"turns": turns, "steps": steps, "goal": row["goal"]}
+                )
+        return found
+
+
+def read(file: Path) -> Row:
+    try:
+        report: Row = json.loads(file.read_text())
+    except ValueError as error:
+        raise SystemExit(f"{file} is damaged ({error}): delete it, and run again") from None
+    return report
+
+
+def seconds_of(row: Row) -> dict[str, Figure]:
+    return {each["name"]: Figure.of(each["seconds"]) for each in row["contenders"]}
+
+
+def without_bucket(name: str) -> str:
+    return name.rpartition(", ")[0] if name.endswith(" MiB") else name
+
+
+def speedup(row: Row) -> float:
+    """gradwire's speed over that of the fastest peer."""
+    medians = {name: figure.median for name, figure in seconds_of(row).items()}
+    ours = medians.pop("gradwire")
+    return min(medians.values()) / ours

@@ -1,0 +1,114 @@
+"""The ways to train one model on all ranks: DDP on Gloo with its hooks, and gradwire's."""
+
+import inspect
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from contest import hosts
+from torch import nn
+from torch._C._distributed_c10d import TCPStore
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+import gradwire as gw
+import gradwire.torch as hvd
+
+SPARSEST = 1e-4  # the share of the bytes below which a codec cannot have used the links
+EXACT_POWER_SGD_STEPS = 2  # the fewest that PyTorch allows
+WHOLE_MODEL_MIB = 1024
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    #: Takes a model that is the same on every rank, and its optimizer.
+    distribute: Callable[[nn.Module, Optimizer], tuple[nn.Module, Optimizer]]
+    least_share: float = 1.0
+    warmups: int = 1
+    overlaps: bool = False
+
+
+def start_gloo() -> None:
+    """Brings up torch.distributed on Gloo, with rank 0 as its meeting point."""
+    if hosts() == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    host = hvd.broadcast_object("127.0.0.1" if hosts() == 1 else socket.gethostname())
+    serves = gw.rank() == 0
+    store = TCPStore(host, 0, is_master=True, wait_for_workers=False) if serves else None
+    port = hvd.broadcast_object(store.port if store is not None else 0)
+    store = store or TCPStore(host, port)
+    dist.init_process_group("gloo", store=store, rank=gw.rank(), world_size=gw.size())
+
+
+def wrap_in_ddp(model: nn.Module, bucket_mib: int) -> DistributedDataParallel:
+    options: dict[str, Any] = {"bucket_cap_mb": bucket_mib, "gradient_as_bucket_view": True}
+    if "init_sync" in inspect.signature(DistributedDataParallel).parameters:
+        options["init_sync"] = False  # a broadcast of equal weights only wastes a slow link's time
+    return DistributedDataParallel(model, **options)
+
+
+def _hooked(
+    bucket_mib: int, hook: Any, make_state: Callable[[], object]
+) -> Callable[[nn.Module, Optimizer], tuple[nn.Module, Optimizer]]:
+    def distribute(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+        wrapped = wrap_in_ddp(model, bucket_mib)
+        wrapped.register_comm_hook(make_state(), hook)
+        return wrapped, optimizer
+
+    return distribute
+
+
+def ddp(bucket_mib: int) -> Entrant:
+    return Entrant(
+        f"DDP, {bucket_mib} MiB", lambda model, sgd: (wrap_in_ddp(model, bucket_mib), sgd)
+    )
+
+
+def ddp_fp16(bucket_mib: int) -> Entrant:
+    distribute = _hooked(bucket_mib, default_hooks.fp16_compress_hook, lambda: None)
+    return Entrant(f"DDP with fp16, {bucket_mib} MiB", distribute, least_share=0.5)
+
+
+def ddp_power_sgd(rank: int) -> Entrant:
+    def make_state() -> object:
+        return powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=rank, start_powerSGD_iter=EXACT_POWER_SGD_STEPS
+        )
+
+    # With several buckets, Gloo's threads start the hook's collectives in no fixed order.
+    distribute = _hooked(WHOLE_MODEL_MIB, powerSGD_hook.powerSGD_hook, make_state)
+    return Entrant(f"DDP with PowerSGD {rank}", distribute, SPARSEST, EXACT_POWER_SGD_STEPS + 1)
+
+
+def gradwire(codec: str = "none", *, overlap: bool = False) -> Entrant:
+    def distribute(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+        return model, hvd.DistributedOptimizer(
+            optimizer, model.named_parameters(), codec, overlap_forward=model if overlap else None
+        )
+
+    name = "gradwire" + ", overlap" * overlap + f", {codec}" * (codec != "none")
+    share = {"none": 1.0, "fp16": 0.5, "bf16": 0.5}.get(codec, SPARSEST)
+    return Entrant(name, distribute, share, overlaps=overlap)
+
+
+def alone() -> Entrant:
+    return Entrant("no communication", lambda model, sgd: (model, sgd), least_share=0)
+
+
+def parse(text: str) -> Entrant:
+    """ddp:MIB, fp16:MIB, powersgd:RANK, alone, gradwire[:CODEC] or overlap[:CODEC]."""
+    kind, _, argument = text.partition(":")
+    if kind in ("gradwire", "overlap"):
+        gw.parse_compression(argument or "none")
+        return gradwire(argument or "none", overlap=kind == "overlap")
+    numbered = {"ddp": ddp, "fp16": ddp_fp16, "powersgd": ddp_power_sgd}
+    if kind in numbered and argument.isdigit() and int(argument) > 0:
+        return numbered[kind](int(argument))
+    if text == "alone":
+        return alone()
+    raise ValueError(text)

@@ -1,0 +1,56 @@
+"""The time of a training step, and gradwire's standing against DDP at its best bucket size."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import workloads
+from contest import Contender, Row, run_contest
+from entrants import Entrant
+from guest import Guest, Twin
+from turns import training_step
+
+import gradwire as gw
+import gradwire.torch as hvd
+
+
+def measure(
+    model_name: str, entrants: Sequence[Entrant], rounds: int, samples: int, twin: Twin | None
+) -> Row:
+    contenders: list[Contender] = [Guest(twin, "trainer", model_name)] if twin else []
+    for entrant in entrants:
+        model, optimizer = entrant.distribute(*workloads.fresh(model_name, gw.rank()))
+        drain = optimizer.finish_updates if entrant.overlaps else None  # type: ignore[attr-defined]
+        step = training_step(model, optimizer)
+        contenders.append(
+            Contender(entrant.name, step, drain, entrant.least_share, entrant.warmups)
+        )
+    run_contest(contenders, rounds, samples)
+    return _row(contenders, sum(parameter.nbytes for parameter in model.parameters()))
+
+
+def measure_four_bytes(rounds: int, samples: int) -> Row:
+    value = torch.zeros(1)
+    contenders = [
+        Contender("DDP, all_reduce", lambda: dist.all_reduce(value), calls=100),
+        Contender("gradwire", lambda: hvd.allreduce(value, name="value", op=hvd.Sum), calls=100),
+    ]
+    run_contest(contenders, rounds, samples)
+    return _row(contenders, value.nbytes)
+
+
+def _row(contenders: Sequence[Contender], dense_bytes: int) -> Row:
+    """A machine's speed drifts, so each ratio is a median over samples of the same round."""
+    row: Row = {"contenders": [contender.result(dense_bytes) for contender in contenders]}
+    samples = {contender.name: np.array(contender.seconds) for contender in contenders}
+    peers = [seconds for name, seconds in samples.items() if name.startswith("DDP, ")]
+    for name, key in (("gradwire", "speedup"), ("gradwire, overlap", "overlap_speedup")):
+        if peers and name in samples:
+            row[key] = min(float(np.median(seconds / samples[name])) for seconds in peers)
+    if peers and {"gradwire", "no communication"} <= samples.keys():
+        local = samples["no communication"]
+        added = min(float(np.median(seconds - local)) for seconds in peers)
+        ours = float(np.median(samples["gradwire"] - local))
+        row["added_time_ratio"] = ours / added if added > 0 else None  # or noise has swamped it
+    return row

@@ -1,0 +1,115 @@
+"""bench/compare, and the jobs that it runs. No test here looks at a speed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from launch import ROOT, environment, run_code
+
+JOB = ROOT / "bench" / "pytorch" / "job.py"
+NETLAB_SKIPPED = 77
+EMPTY_PAGE = "Before\n<!-- table: allreduce -->\nold\n<!-- end -->\nAfter\n"
+
+
+def compare(folder, *arguments):
+    command = [sys.executable, ROOT / "bench" / "compare", "--results", folder, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def keep(folder, part, row, **seconds):
+    contenders = [
+        {"name": name, "seconds": samples, "link_bytes": 2.1e6} for name, samples in seconds.items()
+    ]
+    (folder / f"{part}.json").write_text(
+        json.dumps({"results": [row | {"contenders": contenders}]})
+    )
+
+
+def keep_allreduce(folder):
+    row = {"work": "allreduce", "size_bytes": 1 << 20}
+    keep(folder, "allreduce-2-1gbit", row, gradwire=[0.009, 0.01, 0.012], MPI=[0.03], Gloo=[0.008])
+
+
+def test_a_kept_part_is_not_run_again_and_its_loss_is_published(tmp_path):
+    keep_allreduce(tmp_path)
+    page = tmp_path / "page.md"
+    page.write_text(EMPTY_PAGE + "<!-- table: allreduce-times -->\n<!-- end -->\n")
+    job = compare(tmp_path, "allreduce-2-1gbit", "--publish", page)
+    assert job.returncode == 0, job
+    text = page.read_text()
+    assert "| 2 hosts, 1 Gbit | 0.80 |" in text and "| 10.0 ms ±20% | 30.0 ms | 8.00 ms |" in text
+    assert text.startswith("Before\n") and "\nAfter\n" in text and "old" not in text
+    assert [file.name for file in (tmp_path / "images").iterdir()] == ["allreduce.svg"]
+
+
+def test_a_page_with_no_place_for_a_table_is_left_alone(tmp_path):
+    keep_allreduce(tmp_path)
+    (page := tmp_path / "page.md").write_text(EMPTY_PAGE)
+    job = compare(tmp_path, "--no-run", "--publish", page)
+    assert job.returncode == 1 and "allreduce-times" in job.stderr
+    assert page.read_text() == EMPTY_PAGE
+
+
+def test_ddp_counts_at_its_best_bucket_size(tmp_path):
+    seconds = {"DDP, 1 MiB": [0.9], "DDP, 4 MiB": [0.6], "DDP, 25 MiB": [0.7], "gradwire": [0.5]}
+    keep(tmp_path, "replay-gpt2-1gbit", {"work": "replay-gpt2"}, **seconds)
+    assert "| gradwire | - | - | 500 ms (1.20x) |" in compare(tmp_path, "--no-run").stdout
+
+
+def test_a_failed_part_leaves_no_results(tmp_path):
+    job = compare(tmp_path, "ladder-whole", "--program", "/bin/false")
+    if "skipped" in job.stderr:
+        pytest.skip(job.stderr)
+    assert job.returncode == 1 and "FAILED" in job.stderr and not list(tmp_path.iterdir())
+
+
+def test_every_kind_of_job_reports_each_contender(tmp_path):
+    jobs = {
+        "four-bytes --rounds 1": 2,
+        "allreduce 4K --rounds 2": 3,
+        "step cnn --rounds 1 --with ddp:1 fp16:1 powersgd:1 gradwire overlap:topk:0.01 alone": 6,
+        "converge cnn --goal 0.3 --with gradwire:fp16": 1,
+        "embedding --rows 5000 --rounds 1": 2,
+    }
+    # One launch serves them all, since importing PyTorch takes longer than any of them.
+    run_code(
+        2,
+        f"""
+        import sys
+        sys.path.insert(0, {str(JOB.parent)!r})
+        import job
+        for number, arguments in enumerate({list(jobs)}):
+            sys.argv[1:] = [*arguments.split(), "--json", f"{tmp_path}/{{number}}.json"]
+            job.main()
+        """,
+    )
+    for number, count in enumerate(jobs.values()):
+        (row,) = json.loads((tmp_path / f"{number}.json").read_text())["results"]
+        assert len(row["contenders"]) == count
+        assert all(min(contender["seconds"]) > 0 for contender in row["contenders"])
+        assert all(contender.get("reached", True) for contender in row["contenders"])
+
+
+def test_a_contender_that_skips_the_link_is_caught():
+    program = f"""
+import sys
+sys.path.insert(0, {str(JOB.parent)!r})
+import contest, torch, gradwire as gw
+gw.init()
+tensor = torch.ones(1 << 16)
+honest = contest.Contender("honest", lambda: gw.allreduce(tensor))
+thrifty = contest.Contender("thrifty", lambda: gw.allreduce(tensor, compression="fp16"))
+contest.run_contest([honest, thrifty], 3, 1)
+print("passed", honest.result(tensor.nbytes)["name"], flush=True)
+thrifty.result(tensor.nbytes)
+"""
+    lab = ["timeout", "100", ROOT / "scripts" / "netlab", "2", "none", "mpirun", "-n", "2"]
+    job = subprocess.run(
+        [*lab, sys.executable, "-c", program],
+        env=environment(), stdin=subprocess.DEVNULL, capture_output=True, text=True,
+    )  # fmt: skip
+    if job.returncode == NETLAB_SKIPPED:
+        pytest.skip(job.stderr)
+    assert "passed honest" in job.stdout and "SkippedLinkError: thrifty put" in job.stderr, job
