@@ -10,7 +10,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kCheckEvery = 50ms;
+// A check looks at every pending operation, so it is rare until a report is near.
+constexpr Duration kShortestPause = 50ms;
+constexpr Duration kLongestPause = 2s;
 constexpr Duration kLongestRollCall = 2s;
 
 }  // namespace
@@ -34,7 +36,6 @@ Watchdog::Watchdog(ServiceHost& host, const Settings& settings, Log log)
 void Watchdog::check(const Services& services) {
   const TimePoint now = host_.now();
   if (now < next_check_) return;
-  next_check_ = now + kCheckEvery;
 
   const TimePoint never = TimePoint::max();
   TimePoint since = never;
@@ -47,6 +48,12 @@ void Watchdog::check(const Services& services) {
   const TimePoint fail_at = waiting && timeout_ > 0s ? since + timeout_ : never;
   const TimePoint due = std::min(warn_at, fail_at);
   const Duration roll_call = std::min(kLongestRollCall, (due == fail_at ? timeout_ : warning_) / 2);
+
+  Duration pause = std::min(kLongestPause, due - roll_call - now);
+  for (const Duration limit : {warning_, timeout_}) {
+    if (limit > 0s) pause = std::min(pause, limit / 4);
+  }
+  next_check_ = now + std::max(pause, kShortestPause);
 
   if (now < due - roll_call) return roll_called_at_.reset();
   if (!roll_called_at_) {
