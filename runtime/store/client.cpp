@@ -1,5 +1,8 @@
 #include "runtime/store/client.hpp"
 
+#include <fmt/format.h>
+
+#include "gradwire/limits.hpp"
 #include "runtime/api/access.hpp"
 #include "runtime/driver.hpp"
 
@@ -63,12 +66,21 @@ Handle Client::handle(std::shared_ptr<Completion> completion) const {
 }
 
 void Client::submit(std::vector<Transfer> transfers) {
-  // Queued, so that a trainer never waits for the lock of a coordinator that is streaming.
+  driver_->require_running();  // before the lock, which a fork may have caught taken
   const std::lock_guard lock(leaving_mutex_);
-  if (left_) throw StateError(kClosedMessage);
-  driver_->enqueue([service = service_.lock(), transfers = std::move(transfers)]() mutable {
+  const auto service = service_.lock();
+  if (left_ || !service) throw StateError(kClosedMessage);
+  const std::size_t count = transfers.size();
+  if (submitted_ + count - service->worker().ended() > kMaxPendingOperations) {
+    throw InvalidArgument(
+        fmt::format("a worker may have at most {} pushes and pulls pending: wait for some first",
+                    kMaxPendingOperations));
+  }
+  // Queued, so that a trainer never waits for the lock of a coordinator that is streaming.
+  driver_->enqueue([service, transfers = std::move(transfers)]() mutable {
     service->submit(std::move(transfers));
   });
+  submitted_ += count;
 }
 
 Handle Client::submit(Transfer transfer) {

@@ -55,6 +55,7 @@ class Client {
   /// Keeps a submission from slipping in behind the worker's leaving.
   std::mutex leaving_mutex_;
   bool left_ = false;
+  std::uint64_t submitted_ = 0;
 };
 
 }  // namespace gradwire::store

@@ -49,10 +49,11 @@ RowInitializer::RowInitializer(std::string_view spec, std::uint64_t seed) : seed
   kind_ = static_cast<Kind>(parse_choice("row initializer", spec.substr(0, colon), kKindNames));
   const bool has_scale = colon != std::string_view::npos;
   if (has_scale) scale_ = parse_number(spec.substr(colon + 1)).value_or(-1);
-  if (has_scale == (kind_ == Kind::kZeros) || !std::isfinite(scale_) || scale_ < 0) {
+  // The upper bound keeps every draw inside float32.
+  if (has_scale == (kind_ == Kind::kZeros) || !(scale_ >= 0 && scale_ <= 1e36)) {
     throw InvalidArgument(fmt::format(
         "cannot read the row initializer '{}': write zeros, normal:STD or uniform:A, with a "
-        "number that is not negative",
+        "number from 0 to 1e36",
         spec));
   }
 }

@@ -308,6 +308,7 @@ void Worker::finish(Live& live) {
   }
   live.plan = {};
   --unfinished_;
+  if (live.verb != Verb::kAssign) ++ended_;
   host_.finish(*std::exchange(live.completion, nullptr), error);
 }
 

@@ -2,6 +2,7 @@
 // filling the shards' memory, and ends each operation.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <exception>
 #include <map>
@@ -70,6 +71,8 @@ class Worker {
   void fail(const std::exception_ptr& error);
 
   [[nodiscard]] bool busy() const { return unfinished_ > 0 || settling_.has_value(); }
+  /// How many pushes and pulls have ended. The one method that any thread may call.
+  [[nodiscard]] std::uint64_t ended() const { return ended_.load(std::memory_order_relaxed); }
   struct Wait {
     TimePoint since;
     Verb verb;
@@ -132,6 +135,7 @@ class Worker {
   std::set<Ticket> unsent_;
   Ticket next_ticket_ = 0;
   std::size_t unfinished_ = 0;
+  std::atomic<std::uint64_t> ended_ = 0;
   std::size_t bytes_ahead_ = 0;
   /// The keys whose next push waits for room under kRunAheadBytes.
   std::set<std::size_t> held_back_;
