@@ -11,7 +11,7 @@
 #include "gradwire/compression.hpp"
 
 namespace boost::program_options {
-class options_description;
+class options_description;  // NOLINT(readability-identifier-naming): Boost's name
 }
 
 namespace gradwire::bench {
