@@ -1,7 +1,11 @@
 find_package(GTest REQUIRED)
 
+# What the sanitizers' presets build: the suites with these labels.
+add_custom_target(in_process_tests)
+add_custom_target(threaded_tests)
+
 function(gradwire_test_program name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;RANKS;HOSTS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "THREADED" "" "SOURCES;USES;RANKS;HOSTS")
   add_executable(${name} ${arg_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE -O1)  # builds in half the time of -O3
@@ -12,14 +16,17 @@ endfunction()
 # gradwire_test(<name> SOURCES <file>... [USES <target>...]): a suite that runs in one process.
 function(gradwire_test name)
   gradwire_test_program(${ARGV})
+  add_dependencies(in_process_tests ${name})
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES LABELS in_process TIMEOUT 600)
 endfunction()
 
-# gradwire_mpi_test(<name> SOURCES <file>... [USES <target>...] RANKS <n>... [HOSTS <slots>...]):
+# gradwire_mpi_test(<name> [THREADED] SOURCES <file>... [USES <target>...] RANKS <n>...
+#                   [HOSTS <slots>...]):
 # a suite that every rank runs, on this host and on namespace hosts with such slots as 2,1,2.
+# The sanitizers run a THREADED one too.
 function(gradwire_mpi_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;RANKS;HOSTS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "THREADED" "" "SOURCES;USES;RANKS;HOSTS")
   gradwire_test_program(${ARGV})
   set(suite $<TARGET_FILE:${name}> --gtest_brief=1)
   foreach(ranks IN LISTS arg_RANKS)
@@ -39,9 +46,15 @@ function(gradwire_mpi_test name)
   set(environment
     OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
     OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
-    OMPI_MCA_hwloc_base_binding_policy=none)
+    OMPI_MCA_hwloc_base_binding_policy=none
+    LSAN_OPTIONS=detect_leaks=0)  # MPI leaks, and so does a failed runtime, on purpose
+  set(labels mpi)
+  if(arg_THREADED)
+    list(APPEND labels threaded)
+    add_dependencies(threaded_tests ${name})
+  endif()
   set_tests_properties(${tests} PROPERTIES
-    LABELS mpi TIMEOUT 600 SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
+    LABELS "${labels}" TIMEOUT 600 SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
 endfunction()
 
 add_subdirectory(bench)
@@ -49,6 +62,7 @@ add_subdirectory(c)
 add_subdirectory(collectives/reduce)
 add_subdirectory(common)
 add_subdirectory(compression)
+add_subdirectory(fuzz)
 add_subdirectory(install)
 add_subdirectory(runtime)
 add_subdirectory(runtime/store)

@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 STAGED_PACKAGE = ROOT / "build" / "python"
 
@@ -44,15 +46,25 @@ def environment(extra=None):
     }
 
 
-def run_program(ranks, *command, env=None, timeout=120, check=True):
+def on_hosts(slots, rate="none"):
+    """For `under`: namespace hosts with so many ranks each. Skips the test where there are none."""
+    netlab = ROOT / "scripts" / "netlab"
+    probe = subprocess.run([netlab, "check"], capture_output=True, text=True, timeout=60)
+    if probe.returncode != 0:
+        pytest.skip(probe.stderr)
+    return ["env", "NETLAB_SLOTS=" + ",".join(map(str, slots)), netlab, len(slots), rate]
+
+
+def run_program(ranks, *command, env=None, timeout=120, check=True, under=()):
     """Runs `command` on `ranks` ranks, or with no launcher for None, and returns a Job.
 
-    With `check`, a non-zero exit fails the test. Outlasting `timeout` always does.
+    With `check`, a non-zero exit fails the test. Outlasting `timeout` always does. `under` is a
+    command that runs the launcher, such as on_hosts() gives.
     """
     launcher = [] if ranks is None else ["mpirun", "-n", str(ranks), "--bind-to", "none"]
     started = time.monotonic()
     with subprocess.Popen(
-        [*launcher, *map(str, command)],
+        [*map(str, under), *launcher, *map(str, command)],
         env=environment(env),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

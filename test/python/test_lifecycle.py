@@ -17,8 +17,9 @@ def run(ranks, code, **options):
     return run_code(ranks, code, prelude=PRELUDE, **options)
 
 
-def test_init_and_nothing_else_exits_quietly():
-    job = run(2, "gw.init()")
+@pytest.mark.parametrize("code", ["gw.init()", "gw.init(); kv = gw.KVStore()"])
+def test_init_and_nothing_else_exits_quietly(code):
+    job = run(2, code)
     assert job.stdout + job.stderr == ""
 
 
@@ -46,6 +47,9 @@ def test_calls_outside_init_and_shutdown_say_so_and_init_works_again():
             gw.init()
             assert gw.info()["settings"]["schedule"] == schedule
             group, handle = gw.new_group([0, 1]), gw.allreduce_async(mine(3))
+            kv = gw.KVStore()
+            kv.init("w", mine(3))
+            pulled = kv.pushpull_async("w", mine(3))
             assert_still_works()
             gw.shutdown()
             gw.shutdown()
@@ -53,6 +57,8 @@ def test_calls_outside_init_and_shutdown_say_so_and_init_works_again():
             assert_same(handle.wait(), total(3, ranks=[0, 1]))
             raises(gw.StateError, gw.rank).match("shut down")
             raises(gw.StateError, group.barrier)
+            assert_same(pulled.wait(), total(3, ranks=[0, 1]))
+            raises(gw.StateError, kv.pull, "w")
         """,
     )
 
@@ -135,14 +141,24 @@ def test_a_forked_child_is_refused_and_leaves_the_job_unharmed():
         2,
         """
         gw.init()
-        group, pending = gw.new_group([0, 1]), gw.allreduce_async(mine(1 << 20))
+        group, kv = gw.new_group([0, 1]), gw.KVStore()
+        kv.init("w", mine(1 << 20))
+        pending, pulled = gw.allreduce_async(mine(1 << 20)), kv.pushpull_async("w", mine(1 << 20))
+        alone = gw.allreduce_async(mine(1), f"first on rank {gw.rank()}")
         child = os.fork()
         if child == 0:
-            for call in (gw.barrier, gw.init, group.barrier):
+            for call in (gw.barrier, gw.init, group.barrier, alone.wait, gw.KVStore):
                 raises(gw.StateError, call).match("fork")
+            raises(gw.StateError, kv.pull, "w").match("fork")
+            raises(gw.StateError, kv.set_optimizer, "sgd").match("fork")
+            kv.close()  # as leaving a `with` block would
             sys.exit(7)  # runs every exit handler and destructor
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        gw.barrier()
+        assert_same(gw.allreduce(mine(1), f"first on rank {1 - gw.rank()}"), alone.wait())
         assert_same(pending.wait(), total(1 << 20))
+        assert_same(pulled.wait(), total(1 << 20))
+        assert_same(kv.pushpull("w", mine(1 << 20)), total(1 << 20))
         assert_still_works()
         """,
     )
@@ -155,9 +171,12 @@ def test_mpi4py_may_come_first_or_second(start):
         f"""
         {start}
         gw.init()
-        pending = gw.allreduce_async(mine(1 << 20))
+        kv = gw.KVStore()
+        kv.init("w", mine(1 << 20))
+        pending = [gw.allreduce_async(mine(1 << 20)), kv.pushpull_async("w", mine(1 << 20))]
         assert MPI.COMM_WORLD.allreduce(1) == 2
-        assert_same(pending.wait(), total(1 << 20))
+        for handle in pending:
+            assert_same(handle.wait(), total(1 << 20))
         """,
     )
 
@@ -178,16 +197,22 @@ def test_a_communicator_makes_a_job_of_some_ranks():
     )
 
 
-def test_an_idle_job_hardly_wakes():
-    # gradwire-bench measures the share of a core. This bound only catches a thread that spins.
+def test_an_idle_job_hardly_wakes_with_or_without_a_store():
+    # gradwire-bench measures the share of a core. These bounds only catch a thread that spins.
     run(
         2,
         """
+        def share_of_a_core():
+            assert_still_works()
+            time.sleep(0.3)
+            before = time.process_time()
+            time.sleep(1.5)
+            return (time.process_time() - before) / 1.5
+
         gw.init()
-        assert_still_works()
-        time.sleep(0.5)
-        before = time.process_time()
-        time.sleep(2)
-        assert time.process_time() - before < 0.1
+        assert share_of_a_core() < 0.05
+        kv = gw.KVStore()
+        kv.init("w", mine(9))
+        assert share_of_a_core() < 0.1
         """,
     )

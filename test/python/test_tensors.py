@@ -42,19 +42,33 @@ def test_scalars_empty_shapes_one_element_and_a_column():
     )
 
 
-@pytest.mark.skipif(
-    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 7 << 30, reason="needs 7 GiB"
+def needs_gibibytes(count):
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return pytest.mark.skipif(memory_bytes < count << 30, reason=f"needs {count} GiB")
+
+
+@pytest.mark.parametrize(
+    ("call", "shared_memory"),
+    [
+        pytest.param("gw.allreduce(x, out=x)", True, marks=needs_gibibytes(7)),
+        pytest.param("gw.allreduce(x, out=x)", False, marks=needs_gibibytes(7)),
+        pytest.param(
+            "kv = gw.KVStore(); kv.init(0, x); kv.pushpull(0, x, out=x)",
+            True,
+            marks=needs_gibibytes(14),
+        ),
+    ],
+    ids=["shared memory", "MPI", "store"],
 )
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_the_tail_beyond_two_to_the_31_is_right(shared_memory):
+def test_the_tail_beyond_two_to_the_31_is_right(call, shared_memory):
     run(
         2,
-        """
+        f"""
         count = 2**31 + 5
         x = np.zeros(count, np.uint8)
         marks = np.r_[0:count - 1000:1_000_003, count - 1000:count]
         x[marks] = mine(len(marks), np.uint8)
-        gw.allreduce(x, out=x)
+        {call}
         assert_same(x[marks], total(len(marks), np.uint8))
         assert np.count_nonzero(x) == len(marks)
         """,
@@ -69,18 +83,28 @@ def test_memory_levels_off_under_ever_changing_names_and_sizes():
         """
         import resource
 
-        def peak_bytes_after(steps):
+        def collective(i):
+            return gw.allreduce_async(np.ones(1 + i * 7919 % 3001, np.float32), name=f"{i:0200}")
+
+        def rows(i):
+            ids = np.arange(1 + i * 7919 % 61) * (1 + i % 13)
+            kv.row_sparse_push_async("table", ids, np.ones((len(ids), 8), np.float32))
+            return kv.row_sparse_pull_async("table", ids)
+
+        def peak_bytes_after(start, steps):
             for first in steps[::50]:
-                handles = [
-                    gw.allreduce_async(np.ones(1 + i * 7919 % 3001, np.float32), name=f"{i:0200}")
-                    for i in range(first, first + 50)
-                ]
-                assert all(handle.wait()[-1] == 2 for handle in handles)
+                for handle in [start(i) for i in range(first, first + 50)]:
+                    result = handle.wait()
+                    assert (result[1] if start is rows else result).flat[-1] == 2
             return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-        halfway = peak_bytes_after(range(50_000))
-        growth = peak_bytes_after(range(50_000, 100_000)) - halfway
-        assert growth < 4 << 20, growth  # the second half's names alone are 10 MB
+        kv = gw.KVStore()
+        kv.init_rows("table", 1000, 8)
+        # The store goes first, while the peak is too low to hide its growth.
+        for start, half in [(rows, 25_000), (collective, 50_000)]:
+            halfway = peak_bytes_after(start, range(half))
+            growth = peak_bytes_after(start, range(half, 2 * half)) - halfway
+            assert growth < 4 << 20, (start, growth)  # the second half's names alone are 10 MB
         """,
         timeout=300,
     )
@@ -92,11 +116,16 @@ def test_random_delays_change_no_bit():
 
         rng = np.random.default_rng(gw.rank())
         tensors = [rng.standard_normal(3**i, np.float32) for i in range(14)]
+        kv = gw.KVStore()
+        kv.init([*range(14)], tensors)
+        kv.set_optimizer("adam", lr=0.1)
         handles = {}
         for i in random.sample(range(14), 14):
             time.sleep(random.random() / 100)
             handles[i] = gw.allreduce_async(tensors[i], str(i), priority=random.randrange(5))
-        results = np.concatenate([handles[i].wait() for i in range(14)])
+            kv.push_async(i, tensors[i] ** 3)
+            handles[14 + i] = kv.pushpull_async(i, tensors[i], priority=random.randrange(5))
+        results = np.concatenate([handles[i].wait() for i in range(28)])
         digests = gw.allgather(hashlib.sha256(results).digest())
         assert digests == 3 * digests[:32]
         if gw.rank() == 0:

@@ -7,3 +7,10 @@ gradwire_mpi_test(job_test
   USES test_support nlohmann_json::nlohmann_json
   RANKS 1 2 3 4
   HOSTS 1,1,1 1,1,1,1,1 2,1,2)
+
+gradwire_mpi_test(driver_test THREADED SOURCES driver_test.cpp USES MPI::MPI_CXX RANKS 1 2)
+
+gradwire_mpi_test(fatal_test THREADED SOURCES fatal_test.cpp USES MPI::MPI_CXX RANKS 2)
+set_tests_properties(fatal_test_ranks_2 PROPERTIES PASS_REGULAR_EXPRESSION "every rank passed")
+
+gradwire_mpi_test(limits_test SOURCES limits_test.cpp USES MPI::MPI_CXX RANKS 2)
