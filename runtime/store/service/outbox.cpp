@@ -9,9 +9,12 @@ using namespace std::chrono_literals;
 
 /// No window holds back a rank's traffic with its own shard, so this bounds a step.
 constexpr std::size_t kStepBytes = std::size_t{512} << 10;
+/// The transport cuts a longer message up, and copies it to put it together again.
+constexpr std::size_t kWholeMessageBytes = std::size_t{63} << 10;
 constexpr std::size_t kHeaderBytes = 48;
 /// One on the wire, one behind it, and one whose acknowledgement is on its way back.
 constexpr std::size_t kFewestFragmentsInFlight = 3;
+constexpr std::size_t kWindowsInARun = 16;
 constexpr Duration kSilence = 100ms;
 
 }  // namespace
@@ -52,15 +55,22 @@ void Outbox::on_ack_request(int peer) {
   ++peers_[peer].acks_owed;
 }
 
-void Outbox::on_ack(int peer, std::size_t messages) {
+void Outbox::on_ack(int peer, WireReader& reader) {
   Peer& from = peers_[peer];
-  WireReader::require(messages <= from.in_flight.size());
+  std::size_t messages = reader.number(from.in_flight.size());
+  if (const std::size_t window = reader.number(); window != from.window_bytes) {
+    from.window_bytes = window;
+    largest_peer_window_ = 0;
+    for (const Peer& each : peers_) {
+      largest_peer_window_ = std::max(largest_peer_window_, each.window_bytes);
+    }
+  }
   from.since = host_.now();
   for (; messages > 0; --messages) {
     const std::size_t bytes = from.in_flight.front();
     from.in_flight.pop_front();
     bytes_in_flight_ -= bytes;
-    pacer_.on_finish(host_.now(), host_.shares_host(peer) ? 0 : bytes);
+    if (!host_.shares_host(peer)) measure_link(bytes);
   }
 }
 
@@ -82,7 +92,8 @@ bool Outbox::step() {
 
 std::optional<Duration> Outbox::nap() const {
   if (bytes_in_flight_ == 0) return std::nullopt;
-  return pacer_.nap(bytes_in_flight_);
+  // Half of them have arrived, and only their acknowledgements are still under way.
+  return pacer_.nap(bytes_in_flight_ / 2);
 }
 
 RankSet Outbox::silent_peers() const {
@@ -92,6 +103,15 @@ RankSet Outbox::silent_peers() const {
     if (!peer.in_flight.empty() && host_.now() - peer.since > kSilence) silent.insert(rank);
   }
   return silent;
+}
+
+// Acknowledgements that have queued behind fragments arrive in bursts of up to a window. Timed one
+// by one they would show a link several times too fast, so the pacer sees only long runs of them.
+void Outbox::measure_link(std::size_t acknowledged_bytes) {
+  run_bytes_ += acknowledged_bytes;
+  if (--link_messages_ > 0 && run_bytes_ < kWindowsInARun * pacer_.window_bytes()) return;
+  pacer_.on_finish(host_.now(), std::exchange(run_bytes_, 0));
+  if (link_messages_ > 0) pacer_.on_start(host_.now());
 }
 
 WireWriter& Outbox::message_to(int peer, std::size_t expected_bytes) {
@@ -109,6 +129,7 @@ void Outbox::post(int peer) {
   if (to.acks_owed > 0) {
     to.message->choice(Record::kAck);
     to.message->number(std::exchange(to.acks_owed, 0));
+    to.message->number(pacer_.window_bytes());
   }
   const std::size_t bytes = std::exchange(to.fragment_bytes, 0);
   if (bytes > 0) ++host_.stats().slices;
@@ -116,19 +137,23 @@ void Outbox::post(int peer) {
     to.message->choice(Record::kAckRequest);
     if (to.in_flight.empty()) to.since = host_.now();
     to.in_flight.push_back(bytes);
-    pacer_.on_start(host_.now());
+    if (!host_.shares_host(peer) && link_messages_++ == 0) pacer_.on_start(host_.now());
   }
   host_.post(peer, *std::exchange(to.message, std::nullopt));
 }
 
 std::size_t Outbox::message_limit() const {
   const PaceSettings settings = host_.pace_settings();
-  return settings.fusion_bytes.value_or(settings.slice_bytes.value_or(pacer_.message_bytes()));
+  return settings.fusion_bytes.value_or(
+      settings.slice_bytes.value_or(std::min(pacer_.message_bytes(), kWholeMessageBytes)));
 }
 
 bool Outbox::window_open() const {
+  // An acknowledgement queues behind its sender's own fragments. That doubles the round trip, and
+  // starves whichever of two ranks has the smaller window, so all take the largest.
+  const std::size_t paced = 2 * std::max(pacer_.window_bytes(), largest_peer_window_);
   const std::size_t window = host_.pace_settings().window_bytes.value_or(
-      std::max(pacer_.window_bytes(), kFewestFragmentsInFlight * largest_fragment_));
+      std::max(paced, kFewestFragmentsInFlight * largest_fragment_));
   return bytes_in_flight_ == 0 || bytes_in_flight_ < window;
 }
 

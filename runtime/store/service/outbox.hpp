@@ -31,7 +31,7 @@ class Outbox {
   WireWriter& notice(int peer, Record record);
 
   void on_ack_request(int peer);
-  void on_ack(int peer, std::size_t messages);
+  void on_ack(int peer, WireReader& reader);
 
   /// Fills the window and posts what has been written. Returns whether it did anything.
   bool step();
@@ -51,6 +51,8 @@ class Outbox {
     /// The sizes of the messages that it has not acknowledged, and since when it has been silent.
     std::deque<std::size_t> in_flight;
     TimePoint since{};
+    /// What its own pacer chose, as of its last acknowledgement.
+    std::size_t window_bytes = 0;
   };
   struct Queued {
     std::size_t fragments;
@@ -59,6 +61,7 @@ class Outbox {
 
   WireWriter& message_to(int peer, std::size_t expected_bytes);
   void post(int peer);
+  void measure_link(std::size_t acknowledged_bytes);
   [[nodiscard]] std::size_t message_limit() const;
   [[nodiscard]] bool window_open() const;
 
@@ -71,8 +74,13 @@ class Outbox {
   std::vector<Peer> peers_;
   std::vector<int> written_to_;
   std::size_t bytes_in_flight_ = 0;
+  /// The unacknowledged messages to other hosts, and the acknowledged bytes that the pacer has yet
+  /// to hear of.
+  std::size_t link_messages_ = 0;
+  std::size_t run_bytes_ = 0;
   std::size_t bytes_this_step_ = 0;
   std::size_t largest_fragment_ = 0;
+  std::size_t largest_peer_window_ = 0;
 };
 
 }  // namespace gradwire::store

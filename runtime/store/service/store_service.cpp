@@ -87,7 +87,7 @@ void StoreService::on_record(int source, WireReader& reader) {
     case Record::kAckRequest:
       return outbox_.on_ack_request(source);
     case Record::kAck:
-      return outbox_.on_ack(source, reader.number());
+      return outbox_.on_ack(source, reader);
     case Record::kRequest:
       return server_.on_request(source, read_request(reader));
     case Record::kApplied:
