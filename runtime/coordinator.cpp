@@ -15,7 +15,9 @@ Coordinator::Coordinator(Transport& transport, Placement placement, Settings set
       settings_(std::move(settings)),
       log_(std::move(log)),
       watchdog_(*this, settings_, log_),
-      deliver_([this](int source, ConstBytes message) { deliver(source, message); }) {}
+      deliver_([this](int source, ConstBytes message) { deliver(source, message); }) {
+  stats_.times_last.resize(placement_.host_ids.size());
+}
 
 JobShape Coordinator::shape() const {
   return {topology_.size(), topology_.hosts(), static_cast<int>(topology_.neighbours().size()),
@@ -43,8 +45,10 @@ std::shared_ptr<Lane> Coordinator::open_lane(Channel channel, std::vector<int> r
   return lane;
 }
 
-void Coordinator::open_timeline(Channel channel, std::shared_ptr<TraceFile> file) {
-  const auto opened = std::make_shared<Timeline>(*this, channel, std::move(file), log_);
+void Coordinator::open_timeline(Channel channel, std::shared_ptr<TraceFile> file,
+                                std::function<TimePoint()> clock) {
+  const auto opened =
+      std::make_shared<Timeline>(*this, channel, std::move(file), std::move(clock), log_);
   timeline_ = opened;
   open(channel, opened);
 }
@@ -147,12 +151,17 @@ void Coordinator::fail(const std::exception_ptr& error) {
   failure_ = error;
   ++completions_;
   log_(Severity::kError, message_of(error));
+  // The timeline comes last, so that it has the operations which the others end now.
+  Service* const trace = timeline();
+  for (const auto& [channel, service] : services_) {
+    if (service.get() != trace) service->fail(error);
+  }
   try {
+    if (trace != nullptr) trace->fail(error);
     watchdog_.report_failure(error);
   } catch (const TransportError& unsent) {
     log_(Severity::kError, std::string("cannot tell the other ranks: ") + unsent.what());
   }
-  for (const auto& [channel, service] : services_) service->fail(error);
 }
 
 }  // namespace gradwire

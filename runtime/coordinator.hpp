@@ -37,7 +37,8 @@ class Coordinator final : public ServiceHost {
   /// Opens the lane of the group `ranks`. Live groups need distinct `tag_block`s.
   std::shared_ptr<Lane> open_lane(Channel channel, std::vector<int> ranks, int tag_block);
   /// `file` is null on all ranks but the first.
-  void open_timeline(Channel channel, std::shared_ptr<TraceFile> file);
+  void open_timeline(Channel channel, std::shared_ptr<TraceFile> file,
+                     std::function<TimePoint()> clock);
   [[nodiscard]] bool is_open(Channel channel) const { return services_.contains(channel); }
 
   /// Runs `action` at time `now`. As in step, what it throws fails the job.

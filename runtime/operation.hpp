@@ -22,11 +22,12 @@ struct Operation : Completion {
   std::uint64_t order = 0;
 
   TimePoint submitted_at{};
-  /// When the round that settled it began and ended, and its first slice went out. A stage that it
-  /// never reached keeps the greatest time.
+  /// When the round that settled it began and ended, and its first slice was issued and then had
+  /// been encoded. A stage that it never reached keeps the greatest time.
   TimePoint negotiating_at = TimePoint::max();
   TimePoint agreed_at = TimePoint::max();
   TimePoint issued_at = TimePoint::max();
+  TimePoint encoded_at = TimePoint::max();
 };
 
 }  // namespace gradwire

@@ -1,5 +1,6 @@
 // The C ABI's runtime, groups and handles.
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <string>
 
@@ -100,6 +101,9 @@ void gw_group_destroy(gw_group* group) {
 gw_status gw_get_stats(const gw_runtime* runtime, gw_stats* stats) {
   return guarded([&] {
     const Stats counters = not_null(runtime, "runtime")->runtime.stats();
+    const int last = counters.most_often_last();
+    const double cases =
+        std::accumulate(counters.times_last.begin(), counters.times_last.end(), 0.0);
     write(stats,
           {.struct_size = sizeof(gw_stats),
            .bytes_sent = counters.bytes_sent,
@@ -107,7 +111,9 @@ gw_status gw_get_stats(const gw_runtime* runtime, gw_stats* stats) {
            .bytes_before_compression = counters.bytes_before_compression,
            .bytes_after_compression = counters.bytes_after_compression,
            .operations = counters.operations,
-           .seconds_blocked = counters.seconds_blocked},
+           .seconds_blocked = counters.seconds_blocked,
+           .most_often_last = last,
+           .share_last = last < 0 ? 0 : static_cast<double>(counters.times_last[last]) / cases},
           "stats");
   });
 }

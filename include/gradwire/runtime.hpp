@@ -1,6 +1,7 @@
 // One rank's gradwire: it joins the job, runs the background coordinator and owns all state.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -27,6 +28,15 @@ struct Stats {
   std::uint64_t negotiation_bytes = 0;
   /// Time that callers spent waiting for operations.
   double seconds_blocked = 0;
+  /// For each rank of the job, the operations and store rounds that it was the last to submit to.
+  std::vector<std::uint64_t> times_last{};
+
+  /// The rank with the most times_last, or -1 while there are none.
+  [[nodiscard]] int most_often_last() const {
+    const auto most = std::max_element(times_last.begin(), times_last.end());
+    return most == times_last.end() || *most == 0 ? -1
+                                                  : static_cast<int>(most - times_last.begin());
+  }
 };
 
 /// What a job runs on, for people to read.

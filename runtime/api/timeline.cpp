@@ -12,7 +12,7 @@ void Runtime::start_timeline(const std::string& path) {
   stop_timeline();
   std::shared_ptr<TraceFile> file;
   const auto open_timeline = [&](Coordinator& coordinator) {
-    coordinator.open_timeline(timeline_channel_, file);
+    coordinator.open_timeline(timeline_channel_, file, std::chrono::steady_clock::now);
   };
   driver_->with_coordinator(
       [&](Coordinator& coordinator) { timeline_channel_ = coordinator.reserve_channel(); });

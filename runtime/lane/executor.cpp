@@ -78,16 +78,38 @@ void Executor::issue() {
   InFlight& next =
       *in_flight_.emplace_back(std::make_unique<InFlight>(fabric_, position, schedule_.pop()));
   bytes_in_flight_ += next.slice.bytes;
-  next.issued_at = host_.now();
+  const Timeline* timeline = host_.timeline();
+  next.encoded_at = next.issued_at = timeline != nullptr ? timeline->now() : host_.now();
   pacer_.on_start(host_.now());
   pieces_.clear();
   for (const Piece& piece : next.slice.pieces) {
-    Work& work = works_.at(piece.job);
-    if (piece.offset == 0 && work.operation()) work.operation()->issued_at = host_.now();
-    pieces_.push_back({&work, piece.offset, piece.units});
+    pieces_.push_back({&works_.at(piece.job), piece.offset, piece.units});
   }
+  if (on_issue_) on_issue_(pieces_);
   next.exchange.start(Work::task(next.exchange, pieces_, next.slice.bytes));
+  // A task encodes all of this rank's values before it first waits.
+  if (timeline != nullptr && next.exchange.traffic().bytes_before_compression > 0) {
+    next.encoded_at = timeline->now();
+  }
+  for (const auto& [work, offset, units] : pieces_) {
+    if (offset > 0 || !work->operation()) continue;
+    work->operation()->issued_at = next.issued_at;
+    work->operation()->encoded_at = next.encoded_at;
+  }
   if (next.exchange.done()) retire(in_flight_.back());
+}
+
+void Executor::trace(Timeline& timeline, InFlight& ended) const {
+  const Traffic& traffic = ended.exchange.traffic();
+  const std::vector<Piece>& pieces = ended.slice.pieces;
+  const auto& first = works_.at(pieces.front().job).operation();
+  std::string detail = std::to_string(traffic.sent_bytes) + " bytes sent";
+  if (first) detail += " of " + quote_name(first->name);
+  if (pieces.size() > 1) detail += " and " + std::to_string(pieces.size() - 1) + " more";
+  if (traffic.bytes_before_compression == 0)
+    return timeline.record("slice", detail, ended.issued_at);
+  timeline.record("slice", detail, ended.issued_at,
+                  {{"encoding", ended.issued_at}, {"in transfer", ended.encoded_at}});
 }
 
 void Executor::retire(std::unique_ptr<InFlight>& place) {
@@ -96,14 +118,7 @@ void Executor::retire(std::unique_ptr<InFlight>& place) {
   bytes_in_flight_ -= ended->slice.bytes;
   pacer_.on_finish(host_.now(), std::max(traffic.link_sent_bytes, traffic.link_received_bytes));
 
-  if (Timeline* timeline = host_.timeline()) {
-    const std::vector<Piece>& pieces = ended->slice.pieces;
-    const auto& first = works_.at(pieces.front().job).operation();
-    std::string detail = std::to_string(traffic.sent_bytes) + " bytes sent";
-    if (first) detail += " of " + quote_name(first->name);
-    if (pieces.size() > 1) detail += " and " + std::to_string(pieces.size() - 1) + " more";
-    timeline->record("slice", detail, ended->issued_at);
-  }
+  if (Timeline* timeline = host_.timeline()) trace(*timeline, *ended);
 
   Stats& stats = host_.stats();
   ++stats.slices;

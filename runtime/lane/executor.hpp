@@ -20,6 +20,7 @@ namespace gradwire {
 class Executor {
  public:
   using OnEnd = std::function<void(Operation&, std::exception_ptr)>;
+  using OnIssue = std::function<void(std::span<const WorkPiece>)>;
 
   Executor(ServiceHost& host, Fabric& fabric, CompressionState& residuals, const WorkRules& rules,
            OnEnd on_end);
@@ -27,6 +28,9 @@ class Executor {
   /// Writes this rank's promise and slice size into a ballot for a round of `steps` hops.
   void fill(Ballot& ballot, int steps);
   void admit(const Ballot& merged, std::vector<Agreement>&& agreed);
+
+  /// Shows each slice to `on_issue` from now on, so that the ranks' orders can be compared.
+  void watch(OnIssue on_issue) { on_issue_ = std::move(on_issue); }
 
   bool step();
   [[nodiscard]] bool idle() const { return works_.empty(); }
@@ -44,10 +48,12 @@ class Executor {
     Slice slice;
     Exchange exchange;
     TimePoint issued_at{};
+    TimePoint encoded_at{};
   };
 
   [[nodiscard]] bool has_room() const;
   void issue();
+  void trace(Timeline& timeline, InFlight& ended) const;
   void retire(std::unique_ptr<InFlight>& place);
 
   ServiceHost& host_;
@@ -55,6 +61,7 @@ class Executor {
   CompressionState& residuals_;
   const WorkRules& rules_;
   OnEnd on_end_;
+  OnIssue on_issue_;
 
   SliceOrder schedule_;
   Pacer pacer_;

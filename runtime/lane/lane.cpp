@@ -28,21 +28,21 @@ Lane::Lane(ServiceHost& host, Channel channel, std::unique_ptr<Fabric> fabric)
       fabric_(std::move(fabric)),
       negotiator_(fabric_->job_ranks, fabric_->placement.rank()),
       rounds_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
+      stragglers_(fabric_->job_ranks, fabric_->placement.rank()),
       executor_(host, *fabric_, residuals_, rules_,
                 [this](Operation& operation, std::exception_ptr error) {
                   end(operation, std::move(error));
                 }) {}
 
 void Lane::trace(Timeline& timeline, const Operation& operation) const {
-  const auto at = [&](TimePoint time) {
-    return std::clamp(time, operation.submitted_at, host_.now());
-  };
+  const bool encodes = operation.descriptor.compression.enabled();
   timeline.record(is_unnamed(operation.name) ? "unnamed" : operation.name,
                   to_string(operation.descriptor), operation.submitted_at,
                   {{"waiting for other ranks", operation.submitted_at},
-                   {"negotiating", at(operation.negotiating_at)},
-                   {"queued", at(operation.agreed_at)},
-                   {"in transfer", at(operation.issued_at)}});
+                   {"negotiating", operation.negotiating_at},
+                   {"queued", operation.agreed_at},
+                   {"encoding", encodes ? operation.issued_at : Timeline::kNever},
+                   {"in transfer", operation.encoded_at}});
 }
 
 void Lane::end(Operation& operation, std::exception_ptr error) {
@@ -116,6 +116,7 @@ bool Lane::step() {
   if (wants_round()) {
     Ballot ballot = negotiator_.take_ballot();
     executor_.fill(ballot, rounds_.steps());
+    stragglers_.fill(ballot);
     rounds_.enter(std::move(ballot));
     round_began_ = host_.now();
     progressed = true;
@@ -137,6 +138,7 @@ void Lane::conclude_round(const Ballot& merged) {
     agreement.operation->negotiating_at = round_began_;
     agreement.operation->agreed_at = host_.now();
   }
+  stragglers_.conclude(merged, verdicts.agreed, host_.now(), host_.stats());
   executor_.admit(merged, std::move(verdicts.agreed));
   for (const Refusal& refusal : verdicts.refused) end(*refusal.operation, refusal.error);
   if (verdicts.last_to_join && join_) {

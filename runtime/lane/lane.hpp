@@ -10,6 +10,7 @@
 #include "runtime/lane/pending_names.hpp"
 #include "runtime/negotiation/negotiator.hpp"
 #include "runtime/negotiation/rounds.hpp"
+#include "runtime/negotiation/straggler_watch.hpp"
 #include "runtime/service.hpp"
 
 namespace gradwire {
@@ -25,6 +26,7 @@ class Lane final : public Service {
   /// The one member that any thread may use. Claim an operation's name before submitting it.
   [[nodiscard]] PendingNames& names() { return names_; }
   [[nodiscard]] CompressionState& residuals() { return residuals_; }
+  [[nodiscard]] Executor& executor() { return executor_; }
 
   void submit(const std::shared_ptr<Operation>& operation);
   /// `completion` ends when every rank has joined, with the last one as its only received split.
@@ -56,6 +58,7 @@ class Lane final : public Service {
   CompressionState residuals_;
   Negotiator negotiator_;
   Rounds rounds_;
+  StragglerWatch stragglers_;
   Executor executor_;
 
   std::shared_ptr<Completion> join_;

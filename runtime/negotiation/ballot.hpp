@@ -2,6 +2,7 @@
 // ends a round with the same ballot, by whatever paths the others' reached it.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -29,6 +30,13 @@ struct Announcement {
   }
 };
 
+/// How long a rank had waited for a round's operations when it ended. By default, there were none.
+struct Wait {
+  std::uint64_t microseconds = UINT64_MAX;
+  int rank = 0;
+  auto operator<=>(const Wait&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
+};
+
 struct Ballot {
   /// A rank that has joined holds nothing up, as if all its bits were set.
   bool abstains = false;
@@ -42,6 +50,8 @@ struct Ballot {
   std::uint64_t position = 0;
   /// The smallest wins.
   std::uint64_t slice_bytes = UINT64_MAX;
+  /// In the previous round; see StragglerWatch.
+  Wait shortest_wait;
 
   void merge(const Ballot& other);
   void write(WireWriter& writer) const;

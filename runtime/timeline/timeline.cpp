@@ -1,5 +1,6 @@
 #include "runtime/timeline/timeline.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/timeline/trace_file.hpp"
@@ -15,10 +16,12 @@ constexpr std::size_t kBatchBytes = 8192;
 
 }  // namespace
 
-Timeline::Timeline(ServiceHost& host, Channel channel, std::shared_ptr<TraceFile> file, Log log)
+Timeline::Timeline(ServiceHost& host, Channel channel, std::shared_ptr<TraceFile> file, Clock clock,
+                   Log log)
     : host_(host),
       channel_(channel),
       file_(std::move(file)),
+      clock_(std::move(clock)),
       log_(std::move(log)),
       started_(host.now()),
       questions_left_(host.rank() == 0 ? 0 : kClockQuestions),
@@ -34,13 +37,13 @@ WireWriter Timeline::start_message(Kind kind) const {
 }
 
 void Timeline::ask_time() {
-  asked_at_ = host_.now();
+  asked_at_ = now();
   host_.post(0, start_message(Kind::kAskTime));
 }
 
 // The quickest answer is the one whose way there and way back can differ least.
 void Timeline::hear_time(Duration on_rank_zero) {
-  const Duration round_trip = host_.now() - asked_at_;
+  const Duration round_trip = now() - asked_at_;
   if (round_trip < best_round_trip_) {
     best_round_trip_ = round_trip;
     clock_offset_ = on_rank_zero - (asked_at_ + round_trip / 2).time_since_epoch();
@@ -53,12 +56,16 @@ void Timeline::record(std::string_view name, std::string_view detail, TimePoint 
   records_.text(name);
   records_.text(detail);
   records_.signed_number(begin.time_since_epoch().count());
-  records_.number(stages.size());
+  records_.number(std::count_if(stages.begin(), stages.end(),
+                                [](const Stage& stage) { return stage.begin != kNever; }));
+  TimePoint latest = begin;
   for (const Stage& stage : stages) {
+    if (stage.begin == kNever) continue;
+    latest = std::max(latest, stage.begin);
     records_.text(stage.name);
-    records_.signed_number((stage.begin - begin).count());
+    records_.signed_number((latest - begin).count());
   }
-  records_.signed_number((host_.now() - begin).count());
+  records_.signed_number((std::max(latest, now()) - begin).count());
 }
 
 void Timeline::write_records(int rank, Duration clock_offset, WireReader records) {
@@ -99,7 +106,7 @@ void Timeline::on_message(int source, ConstBytes body) {
   const Kind kind = reader.choice(Kind::kLastRecords);
   if (kind == Kind::kAskTime) {
     WireWriter answer = start_message(Kind::kTellTime);
-    answer.signed_number((host_.now() - started_).count());
+    answer.signed_number((now() - started_).count());
     return host_.post(source, std::move(answer));
   }
   const Duration time(reader.signed_number());
@@ -128,7 +135,9 @@ bool Timeline::finished() const {
 }
 
 void Timeline::fail(const std::exception_ptr& /*error*/) {
-  write_records(host_.rank(), clock_offset_, WireReader(records_.bytes()));
+  if (host_.rank() == 0) return write_records(0, clock_offset_, WireReader(records_.bytes()));
+  // They get in if rank 0 has not failed yet, which it learns of only after this message.
+  if (!sent_last_) send_records(Kind::kRecords);
 }
 
 }  // namespace gradwire

@@ -2,6 +2,7 @@
 // rank 0 in batches, after setting their clocks by its clock.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <string_view>
@@ -15,14 +16,21 @@ class TraceFile;
 
 class Timeline final : public Service {
  public:
-  /// A stage lasts until the next one begins.
+  /// The clock that the coordinator's times come from. Encoding begins and ends within one step.
+  using Clock = std::function<TimePoint()>;
+  static constexpr TimePoint kNever = TimePoint::max();
+
+  /// A stage lasts until the next one begins. One that begins at kNever is left out.
   struct Stage {
     std::string_view name;
     TimePoint begin;
   };
 
   /// Rank 0, and only it, has the `file`.
-  Timeline(ServiceHost& host, Channel channel, std::shared_ptr<TraceFile> file, Log log);
+  Timeline(ServiceHost& host, Channel channel, std::shared_ptr<TraceFile> file, Clock clock,
+           Log log);
+
+  [[nodiscard]] TimePoint now() const { return clock_(); }
 
   /// Records a span that ends now.
   void record(std::string_view name, std::string_view detail, TimePoint begin,
@@ -50,6 +58,7 @@ class Timeline final : public Service {
   ServiceHost& host_;
   Channel channel_;
   std::shared_ptr<TraceFile> file_;
+  Clock clock_;
   Log log_;
   TimePoint started_;
 

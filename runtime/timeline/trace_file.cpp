@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <nlohmann/json.hpp>
 #include <system_error>
@@ -45,7 +46,7 @@ void TraceFile::add(char phase, int rank, std::uint64_t track, std::string_view 
   unwritten_ += ",\n";
   unwritten_ += fmt::format(
       R"({{"ph":"{}","cat":"gradwire","pid":{},"id2":{{"local":"{:#x}"}},"ts":{:.3f},"name":{})",
-      phase, rank, track, to_seconds(time) * 1e6, json_string(name));
+      phase, rank, track, to_seconds(std::max(time, Duration{})) * 1e6, json_string(name));
   if (!detail.empty()) unwritten_ += fmt::format(R"(,"args":{{"detail":{}}})", json_string(detail));
   unwritten_ += '}';
 }

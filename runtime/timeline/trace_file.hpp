@@ -16,7 +16,8 @@ class TraceFile {
   /// Throws InvalidArgument if `path` cannot be written.
   TraceFile(const std::string& path, int ranks);
 
-  /// Spans of one `track` nest, and the first names it. Times count from the start of the trace.
+  /// Spans of one `track` nest, and the first names it. Times count from the start of the trace,
+  /// and earlier ones are moved up to it, since Perfetto would drop them.
   void begin(int rank, std::uint64_t track, std::string_view name, Duration time,
              std::string_view detail = {});
   void end(int rank, std::uint64_t track, std::string_view name, Duration time);

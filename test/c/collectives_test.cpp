@@ -25,9 +25,12 @@ TEST_F(Collectives, AllreduceScalesAStridedViewInPlace) {
   ASSERT_THAT(gw_allreduce(world, &x.tensor, &x.tensor, &options, nullptr), Succeeds());
   EXPECT_THAT(x.values, ElementsAre(10, -7, 10 * (size - 1), -7));
 
+  ASSERT_THAT(gw_allreduce(world, &x.tensor, &x.tensor, &options, nullptr), Succeeds());
   gw_stats stats = GW_STATS_INIT;
   ASSERT_THAT(gw_get_stats(runtime, &stats), Succeeds());
   EXPECT_GT(stats.operations, 0);
+  EXPECT_THAT(stats.most_often_last, testing::AllOf(testing::Ge(0), testing::Lt(size)));
+  EXPECT_THAT(stats.share_last, testing::AllOf(testing::Ge(1.0 / size), testing::Le(1)));
   EXPECT_EQ(gw_local_rank(runtime), rank);
   EXPECT_EQ(gw_local_size(runtime) * gw_cross_size(runtime) + gw_cross_rank(runtime), size);
 }

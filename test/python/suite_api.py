@@ -202,3 +202,18 @@ def test_stats_count_what_is_sent():
     assert after["operations"] == before["operations"] + 1
     assert 1 << 19 <= after["bytes_sent"] - before["bytes_sent"] <= 1 << 22
     assert after["bytes_sent_between_hosts"] == 0
+
+
+@needs_a_peer
+def test_stats_show_a_straggler_and_the_time_lost_to_it():
+    late = gw.size() - 1
+    gw.barrier()
+    before = gw.stats()
+    for _ in range(5):
+        time.sleep(0.1 if gw.rank() == late else 0)
+        gw.allreduce(mine(4))
+    gw.barrier()
+    after = gw.stats()
+    assert np.argmax(np.subtract(after["times_last"], before["times_last"])) == late
+    assert after["most_often_last"] == np.argmax(after["times_last"])
+    assert gw.rank() == late or after["seconds_blocked"] - before["seconds_blocked"] > 0.2

@@ -42,6 +42,9 @@ nb::dict stats(const Runtime& runtime) {
   result["negotiation_rounds"] = counters.negotiation_rounds;
   result["negotiation_bytes"] = counters.negotiation_bytes;
   result["seconds_blocked"] = counters.seconds_blocked;
+  result["times_last"] = counters.times_last;
+  const int last = counters.most_often_last();
+  result["most_often_last"] = last < 0 ? std::nullopt : std::optional(last);
   return result;
 }
 

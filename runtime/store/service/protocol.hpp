@@ -5,8 +5,10 @@
 // round is the first push of each. An epoch is the time between two joins.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "common/wire.hpp"
@@ -16,7 +18,7 @@ namespace gradwire::store {
 
 enum class Record : std::uint8_t {
   kAckRequest,  // the message counts against its sender's window
-  kAck,         // how many of those have arrived since the last kAck
+  kAck,         // how many of those have arrived since the last kAck, and the pacer's window
   kRequest,     // worker to shard: a Request
   kApplied,     // shard to worker: one piece of this ticket's push has left its queue
   kFailed,      // shard to worker, ahead of kApplied or kReply: a ticket and a Failure
@@ -36,6 +38,12 @@ enum class Verb : std::uint8_t {
   kRate,    // reads the learning rate
   kAssign,  // writes rank 0's value into a new key
 };
+
+constexpr std::string_view noun(Verb verb) {
+  constexpr std::array<std::string_view, 5> kNouns{"push", "pushpull", "pull", "learning_rate",
+                                                   "init"};
+  return kNouns[static_cast<std::size_t>(verb)];
+}
 
 constexpr bool pushes(Verb verb) { return verb == Verb::kPush || verb == Verb::kPushPull; }
 constexpr bool writes(Verb verb) { return pushes(verb) || verb == Verb::kAssign; }

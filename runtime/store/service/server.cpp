@@ -64,11 +64,12 @@ void write_values(const Holding& holding, const Piece& piece, const Request& req
 
 }  // namespace
 
-Server::Server(int rank, StoreOptions options, const Roster& roster, Outbox& outbox)
+Server::Server(int rank, StoreOptions options, const Roster& roster, Outbox& outbox, Stats& stats)
     : rank_(rank),
       options_(options),
       roster_(roster),
       outbox_(outbox),
+      stats_(stats),
       tally_(outbox, roster.size()) {}
 
 void Server::install(Holding holding) {
@@ -103,7 +104,11 @@ void Server::on_request(int worker, Request request) {
   ServedPiece& piece = key.pieces[where.slot];
   piece.key = &key;
   piece.where = where;
+  // A shard's first piece of a key stands for the key's round.
+  const bool counts = options_.mode == StoreMode::kSync && where.slot == 0 &&
+                      pushes(request.verb) && request.last && !piece.lanes.contains(worker);
   piece.lanes[worker].append(std::move(request));
+  if (counts && absent(piece, -1).late == 0) ++stats_.times_last[worker];
   advance(piece);
   if (const auto lane = piece.lanes.find(worker); lane != piece.lanes.end()) {
     lane->second.keep_last();

@@ -19,7 +19,7 @@ namespace gradwire::store {
 
 class Server {
  public:
-  Server(int rank, StoreOptions options, const Roster& roster, Outbox& outbox);
+  Server(int rank, StoreOptions options, const Roster& roster, Outbox& outbox, Stats& stats);
 
   /// Adds the key with the next id, or replaces what is held of an older one.
   void install(Holding holding);
@@ -86,6 +86,7 @@ class Server {
   StoreOptions options_;
   const Roster& roster_;
   Outbox& outbox_;
+  Stats& stats_;
   NormTally tally_;
   std::optional<Optimizer> optimizer_;
   /// Pieces point into it, and it keeps their addresses.

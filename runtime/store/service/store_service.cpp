@@ -21,12 +21,6 @@ constexpr Duration kBusyNap = 1ms;
 
 constexpr std::size_t kWaitsNamed = 5;
 
-std::string_view noun(Verb verb) {
-  constexpr std::array<std::string_view, 5> kNouns{"push", "pushpull", "pull", "learning_rate",
-                                                   "init"};
-  return kNouns[static_cast<std::size_t>(verb)];
-}
-
 }  // namespace
 
 std::size_t fragment_bytes(const PaceSettings& settings, int hosts) {
@@ -39,7 +33,7 @@ StoreService::StoreService(ServiceHost& host, Channel channel, StoreOptions opti
       roster_(host.shape().ranks),
       outbox_(host, channel),
       worker_(host, outbox_),
-      server_(host.rank(), options, roster_, outbox_),
+      server_(host.rank(), options, roster_, outbox_, host.stats()),
       meetings_(host, roster_, outbox_) {}
 
 void StoreService::install(Holding holding) {

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "runtime/store/model/mix.hpp"
+#include "runtime/timeline/timeline.hpp"
 
 namespace gradwire::store {
 namespace {
@@ -155,7 +156,9 @@ bool Worker::step() {
 
 void Worker::fail(const std::exception_ptr& error) {
   for (auto& [ticket, live] : live_) {
-    if (live.completion) host_.finish(*live.completion, error);
+    if (!live.completion) continue;
+    trace(live);
+    host_.finish(*live.completion, error);
   }
   if (settling_) host_.finish(*settling_->completion, error);
   settling_.reset();
@@ -215,6 +218,7 @@ void Worker::send_fragment(Live& live, std::size_t index) {
   const KeyInfo& info = *key.info;
   const Plan& plan = live.plan;
   const Fragment& fragment = plan.fragments[index];
+  if (index == 0) live.encoded = live.started = host_.now();
   Request request{.verb = live.verb,
                   .ticket = live.ticket,
                   .fragment = index,
@@ -258,6 +262,7 @@ void Worker::send_fragment(Live& live, std::size_t index) {
   }
 
   if (--live.unsent == 0) {
+    live.sent = host_.now();
     live.encoder.reset();
     live.input = {};
     unsent_.erase(live.ticket);
@@ -269,8 +274,11 @@ void Worker::send_fragment(Live& live, std::size_t index) {
 }
 
 ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
+  const Timeline* timeline = host_.timeline();
+  const TimePoint begin = timeline != nullptr ? timeline->now() : TimePoint{};
+  const bool first = !live.encoder;
   // Not before now: until the key's previous push was sent, the residual was still changing.
-  if (!live.encoder) {
+  if (first) {
     Gradient gradient{address(live.input), live.input.dtype, live.input.count()};
     if (live.compression.keeps_residual()) {
       std::optional<TensorView>& residual = keys_[live.key].residual;
@@ -287,6 +295,11 @@ ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
   const std::size_t bytes = live.encoder->encode(fragment.first, fragment.count, block_);
   host_.stats().bytes_before_compression += fragment.count * size_of(live.input.dtype);
   host_.stats().bytes_after_compression += bytes;
+  if (timeline != nullptr) {
+    const Duration spent = timeline->now() - begin;
+    live.encoding += spent;
+    if (first) live.encoded = (live.started = begin) + spent;
+  }
   return std::span(block_).first(bytes);
 }
 
@@ -297,7 +310,21 @@ void Worker::on_progress(Live& live) {
   if (live.unapplied == 0) live_.erase(live.ticket);
 }
 
+void Worker::trace(const Live& live) const {
+  Timeline* timeline = host_.timeline();
+  if (timeline == nullptr) return;
+  std::string detail = fmt::format("{}{}", live.plan.sparse ? "row-sparse " : "", noun(live.verb));
+  const bool encodes = live.compression.enabled();
+  if (encodes) detail += fmt::format(", encoded in {:.3f} ms", to_seconds(live.encoding) * 1e3);
+  timeline->record("store " + to_string(keys_[live.key].info->key), detail, live.submitted,
+                   {{"queued", live.submitted},
+                    {"encoding", encodes ? live.started : Timeline::kNever},
+                    {"in transfer", live.encoded},
+                    {"waiting for shards", reads(live.verb) ? live.sent : Timeline::kNever}});
+}
+
 void Worker::finish(Live& live) {
+  trace(live);
   KeyState& key = keys_[live.key];
   std::exception_ptr error;
   if (reads(live.verb)) {

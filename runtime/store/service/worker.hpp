@@ -89,6 +89,12 @@ class Worker {
     std::uint64_t round = 0;
     PushCall call{};
     TimePoint submitted{};
+    /// For the timeline: when its first fragment's turn came, when that had been encoded, when its
+    /// last fragment left, and how long encoding all of them took.
+    TimePoint started = TimePoint::max();
+    TimePoint encoded = TimePoint::max();
+    TimePoint sent = TimePoint::max();
+    Duration encoding{};
     std::size_t unsent = 0;
     std::size_t unapplied = 0;
     std::size_t unanswered = 0;
@@ -121,6 +127,7 @@ class Worker {
   void send_fragment(Live& live, std::size_t index);
   ConstBytes encode(Live& live, const Fragment& fragment);
   void on_progress(Live& live);
+  void trace(const Live& live) const;
   void finish(Live& live);
   std::exception_ptr take_unreported_error();
   void announce(const Standing& standing);

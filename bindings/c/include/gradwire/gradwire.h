@@ -129,10 +129,13 @@ typedef struct gw_stats {
   uint64_t bytes_after_compression;
   uint64_t operations;
   double seconds_blocked;
+  /// The rank that was most often the last to submit, or -1 as yet, and in what share of cases.
+  int most_often_last;
+  double share_last;
 } gw_stats;
 
 #define GW_STATS_INIT \
-  { sizeof(gw_stats), 0, 0, 0, 0, 0, 0 }
+  { sizeof(gw_stats), 0, 0, 0, 0, 0, 0, -1, 0 }
 
 /// This rank's counters since gw_init.
 gw_status gw_get_stats(const gw_runtime* runtime, gw_stats* stats);
