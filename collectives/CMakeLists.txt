@@ -8,6 +8,7 @@ gradwire_layer(gradwire_collectives
     algorithms/movement.cpp
     algorithms/patterns.cpp
     algorithms/shared_allreduce.cpp
+    algorithms/tiered_allreduce.cpp
     exchange.cpp
     shm/doorbell.cpp
     shm/host_window.cpp

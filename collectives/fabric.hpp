@@ -26,6 +26,7 @@ struct Fabric {
         job_ranks(std::move(members)),
         placement(placed),
         route(placed.two_level() ? placed : placed.flattened()),
+        tiers(placed.tiered()),
         first_tag(tags_from) {}
 
   Transport& transport;
@@ -34,9 +35,12 @@ struct Fabric {
   Topology placement;
   /// How messages are routed. On a single host a proxy would only add a hop, so there is none.
   Topology route;
+  Topology tiers;
   int first_tag;
   /// Present if shared memory is in use and this rank has neighbours.
   std::optional<HostWindow> window;
+  /// Whether any host has one. A rank alone on its host must then send what those expect.
+  bool windows_in_use = false;
   BufferPool pool;
 };
 

@@ -23,4 +23,14 @@ Topology Topology::flattened() const {
   return {host_ids, rank_};
 }
 
+Topology Topology::tiered() const {
+  if (hosts() < size() || size() <= kMostLoneRanks) return *this;
+  const std::size_t groups = (host_of_.size() - 1) / kMostLoneRanks + 1;
+  std::vector<int> host_ids(host_of_.size());
+  for (std::size_t rank = 0; rank < host_ids.size(); ++rank) {
+    host_ids[rank] = static_cast<int>(rank * groups / host_ids.size());
+  }
+  return {host_ids, rank_};
+}
+
 }  // namespace gradwire

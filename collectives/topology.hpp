@@ -11,11 +11,16 @@ namespace gradwire {
 /// Ranks here are positions in the group.
 class Topology {
  public:
+  static constexpr int kMostLoneRanks = 32;
+
   /// Ranks with equal `host_ids` share a host.
   Topology(std::span<const int> host_ids, int rank);
 
   /// The same ranks, each on a host of its own.
   [[nodiscard]] Topology flattened() const;
+  /// The hosts as an uncompressed allreduce sees them. If each has one rank, and they are more than
+  /// kMostLoneRanks, even groups of at most that many consecutive ranks take their place.
+  [[nodiscard]] Topology tiered() const;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(host_of_.size()); }

@@ -5,6 +5,7 @@
 #include "collectives/algorithms/dense_summands.hpp"
 #include "collectives/algorithms/patterns.hpp"
 #include "collectives/algorithms/shared_allreduce.hpp"
+#include "collectives/algorithms/tiered_allreduce.hpp"
 
 namespace gradwire {
 namespace {
@@ -73,6 +74,9 @@ Task allreduce_run(Exchange& exchange, const Reduction& reduction, DenseRun run,
   const bool one_hop = prefers_one_hop(fabric.placement, run.count * size_of(reduction.dtype));
   if (fabric.window && (fabric.placement.hosts() == 1 || !one_hop)) {
     return allreduce_shared(exchange, reduction, run);
+  }
+  if (fabric.tiers.two_level() && !fabric.windows_in_use && !one_hop) {
+    return allreduce_tiered(exchange, reduction, run);
   }
   return allreduce_by_messages(exchange, reduction, run, one_hop);
 }

@@ -136,6 +136,7 @@ void Runtime::open(Group& group) {
   } else if (wanted) {
     driver_->with_coordinator([&](Coordinator&) {
       group.lane_->rules().max_dense_slice_bytes = ring_bytes / 4;
+      group.lane_->fabric().windows_in_use = true;
       if (!segment) return;
       group.lane_->fabric().window.emplace(segment->mapping(), neighbours,
                                            placement->index_of(group.rank_), ring_bytes);
