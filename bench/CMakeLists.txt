@@ -35,8 +35,10 @@ add_executable(gradwire-bench
   commands/codec.cpp
   commands/collective.cpp
   commands/info.cpp
+  commands/pending.cpp
   commands/replay.cpp
   commands/store.cpp
+  commands/tracing.cpp
   commands/urgent.cpp
   main.cpp
   store/dense.cpp

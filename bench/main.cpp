@@ -37,6 +37,9 @@ constexpr Entry kCommands[] = {
     {"urgent", "how soon a small tensor overtakes a large one", make_urgent_command},
     {"replay", "a model's training step, beside the ideal schedule", make_replay_command},
     {"store", "the parameter server: dense keys, replays, rows and memory", make_store_command},
+    {"pending", "the cost of a tensor among few pending ones, and among many",
+     make_pending_command},
+    {"tracing", "what the timeline adds to a model's training step", make_tracing_command},
     {"info", "ranks, hosts, back ends, settings and the cost of idling", make_info_command},
 };
 

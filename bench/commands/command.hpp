@@ -30,8 +30,10 @@ class Command {
 std::unique_ptr<Command> make_codec_command();
 std::unique_ptr<Command> make_collective_command(Collective collective);
 std::unique_ptr<Command> make_info_command();
+std::unique_ptr<Command> make_pending_command();
 std::unique_ptr<Command> make_replay_command();
 std::unique_ptr<Command> make_store_command();
+std::unique_ptr<Command> make_tracing_command();
 std::unique_ptr<Command> make_urgent_command();
 
 }  // namespace gradwire::bench

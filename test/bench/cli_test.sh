@@ -96,6 +96,14 @@ store() {
   expect 2 'applies to --case dense' "" store --compression fp16
 }
 
+overheads() {
+  expect 0 unnamed "$(on 3)" pending --few 20 --many 200 "${quick[@]}" --json out.json
+  holds '[(x["many"], x["wrong"]) for x in r] == [(200, 0)] * 2'
+  expect 0 'step +traced +cost' "$(on 2)" tracing --profile vgg19 --elements 1e5 --compute-ms 10 \
+    "${quick[@]}" --trace trace.json
+  grep -q '"pid":1,.*"in transfer"' trace.json
+}
+
 info() {
   expect 0 '1 rank on 1 host' "" info
   GRADWIRE_SCHEDULE=fifo expect 0 'schedule +fifo' "$(on 2)" info --idle 0.1 --json out.json
