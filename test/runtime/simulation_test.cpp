@@ -1,17 +1,27 @@
-// Random jobs on simulated ranks. A failure names its seed; SIMULATION_SEEDS=FIRST,COUNT replays
-// it, or runs more.
+// Random jobs on simulated ranks, with joins, mismatches and silent ranks. See docs/simulation.md.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 
+#include "runtime/lane/lane.hpp"
 #include "test/support/cases.hpp"
 #include "test/support/cluster.hpp"
+#include "test/support/seeds.hpp"
 
 namespace gradwire::test {
 namespace {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::ContainsRegex;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr int kSteps = 4;
+constexpr int kTensors = 8;
+constexpr int kNobody = -1;
 
 Request request(const Case& made, int rank, int size) {
   const Call& call = made.calls[rank];
@@ -29,8 +39,33 @@ Request request(const Case& made, int rank, int size) {
   }
 }
 
+/// Changes one term of the rank's call: its codec, root, operator, kind or shape.
+void spoil(Case& made, int rank, unsigned choice, int size) {
+  Call& call = made.calls[rank];
+  call.options.out.reset();
+  if (choice == 0 && call.options.compression.enabled()) {
+    call.options.compression = {};
+  } else if (choice == 0 && made.kind == OpKind::kBroadcast) {
+    made.root = (made.root + 1) % size;
+  } else if (choice == 1 && made.kind == OpKind::kReduceScatter) {
+    call.options.op = call.options.op == ReduceOp::kMin ? ReduceOp::kMax : ReduceOp::kMin;
+  } else if (choice == 1) {
+    made.kind = made.kind == OpKind::kAllgather ? OpKind::kBroadcast : OpKind::kAllgather;
+  } else {
+    call.input = allocate(call.input.dtype, {call.input.shape[0], call.input.shape[1] + 1});
+  }
+}
+
+std::vector<int> random_placement(std::mt19937& random) {
+  if (random() % 50 == 0) return own_hosts(Topology::kMostLoneRanks + 1 + random() % 8);
+  std::vector<int> host_ids(1 + random() % 9);
+  const unsigned hosts = 1 + random() % 6;
+  for (int& id : host_ids) id = static_cast<int>(random() % hosts);
+  return host_ids;
+}
+
 Settings random_settings(std::mt19937& random) {
-  Settings settings;
+  Settings settings{.stall_warning = 0s, .timeout = 400ms};
   if (random() % 4 != 0) settings.pace.slice_bytes = 256 + random() % 20000;
   if (random() % 3 == 0) settings.pace.fusion_bytes = random() % 2 * 9000;
   if (random() % 2 == 0) settings.pace.window_bytes = 1 + random() % 100000;
@@ -39,68 +74,205 @@ Settings random_settings(std::mt19937& random) {
   return settings;
 }
 
-// Each rank submits the cases in its own order, at its own times. Those from `present` on join.
-void run_step(Cluster& cluster, CaseMaker& maker, std::mt19937& random, int present) {
-  std::vector<Case> cases;
-  cases.reserve(8);
-  for (int i = 0; i < 8; ++i) cases.push_back(maker.make(i == 0 ? "" : std::to_string(i), present));
-  std::vector<int> order(cases.size() * present);
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), random);
-
-  std::vector<std::shared_ptr<Completion>> pending;
-  int joined = cluster.size();
-  for (const int item : order) {
-    const int rank = item % present;
-    pending.push_back(cluster.submit(rank, request(cases[item / present], rank, cluster.size())));
-    if (joined > present && random() % 8 == 0) pending.push_back(cluster.join(--joined));
-    for (unsigned ticks = random() % 3; ticks > 0; --ticks) cluster.tick();
+class RandomJob {
+ public:
+  explicit RandomJob(unsigned seed)
+      : random_(seed),
+        host_ids_(random_placement(random_)),
+        size_(static_cast<int>(host_ids_.size())),
+        cluster_(host_ids_, random_settings(random_), seed),
+        maker_(host_ids_, seed, size_ <= 9 && below(3) == 0 ? 12000 : 3000),
+        tensors_(kTensors),
+        issued_(size_) {
+    for (int rank = 0; rank < size_; ++rank) {
+      cluster_.lane(rank).executor().watch([this, rank](std::span<const WorkPiece> pieces) {
+        for (const auto& [work, offset, units] : pieces) {
+          const auto name =
+              work->operation() ? std::optional(work->operation()->name) : std::nullopt;
+          issued_[rank].push_back({name, offset, units, pieces.size()});
+        }
+      });
+    }
   }
-  while (present < cluster.size() && joined > 0) pending.push_back(cluster.join(--joined));
-  ASSERT_TRUE(cluster.run_until([&] {
-    return std::all_of(pending.begin(), pending.end(), [](const auto& one) { return one->done(); });
-  }));
 
-  auto item = order.begin();
-  for (const auto& completion : pending) {
-    ASSERT_FALSE(completion->error()) << message_of(completion->error());
-    if (completion->result.data == nullptr) continue;  // a join
-    const Case& made = cases[*item / present];
-    const int rank = *item++ % present;
-    ASSERT_EQ(difference(completion->result, made.calls[rank].expected), "")
-        << made.description << " on rank " << rank;
+  void run() {
+    for (int step = 1; step <= kSteps && !testing::Test::HasFailure(); ++step) {
+      if (step == kSteps && size_ > 1 && below(4) == 0) silent_ = below(size_);
+      run_step(below(4) == 0 ? 1 + below(size_) : size_);
+    }
+    if (!testing::Test::HasFailure()) leave();
+    check_orders();
   }
-  ASSERT_EQ(item, order.end());
+
+ private:
+  struct Tensor {
+    Case made;
+    /// The rank that describes it otherwise.
+    int dissenter = kNobody;
+  };
+  struct Submission {
+    const Tensor* tensor;  // null for a join
+    int rank;
+    std::shared_ptr<Completion> completion;
+  };
+  struct IssuedPiece {
+    /// A rank that has joined does not know it.
+    std::optional<std::string> name;
+    std::size_t offset;
+    std::size_t units;
+    std::size_t pieces_in_slice;
+  };
+
+  int below(int limit) { return static_cast<int>(random_() % limit); }
+
+  // A mismatch repeats the tensor's last call, so that the other ranks find it in their caches.
+  void draw_tensors(int present) {
+    for (int i = 0; i < kTensors; ++i) {
+      const bool repeatable = present > 1 && std::ssize(tensors_[i].made.calls) == present;
+      if (repeatable && below(8) == 0) {
+        tensors_[i].dissenter = below(present);
+      } else {
+        tensors_[i] = {maker_.make(i == 0 ? "" : std::to_string(i), present)};
+      }
+    }
+  }
+
+  void submit(const Tensor& tensor, int rank) {
+    std::optional<Case> spoilt;
+    if (rank == tensor.dissenter) spoil(spoilt.emplace(tensor.made), rank, below(3), size_);
+    const Request made = request(spoilt ? *spoilt : tensor.made, rank, size_);
+    submissions_.push_back({&tensor, rank, cluster_.submit(rank, made)});
+  }
+  void join(int rank) { submissions_.push_back({nullptr, rank, cluster_.join(rank)}); }
+
+  // Each rank submits the tensors in its own order, at its own times. Those from `present` on join.
+  // The silent rank stops at some moment, or else stays alive and never submits the last tensor.
+  void run_step(int present) {
+    draw_tensors(present);
+    std::vector<int> order(kTensors * present);
+    std::iota(order.begin(), order.end(), 0);
+    forgetful_ = silent_ != kNobody && present == size_ && below(2) == 0;
+    if (forgetful_) std::erase(order, (kTensors - 1) * present + silent_);
+    std::shuffle(order.begin(), order.end(), random_);
+    if (silent_ != kNobody && !forgetful_) {
+      cluster_.stop(silent_, std::chrono::microseconds(below(150 * kTensors * present)));
+    }
+
+    submissions_.clear();
+    int joined = size_;
+    for (const int item : order) {
+      submit(tensors_[item / present], item % present);
+      if (joined > present && below(8) == 0) join(--joined);
+      for (int ticks = below(3); ticks > 0; --ticks) cluster_.tick();
+    }
+    while (present < size_ && joined > 0) join(--joined);
+    for (const Submission& one : submissions_) {
+      if (one.rank == silent_) continue;
+      ASSERT_TRUE(cluster_.run_until([&] { return one.completion->done(); }, 2s))
+          << "an operation never ends on rank " << one.rank;
+      ASSERT_NO_FATAL_FAILURE(check(one));
+    }
+  }
+
+  void check(const Submission& one) {
+    const std::exception_ptr error = one.completion->error();
+    if (error && error == cluster_.coordinator(one.rank).failure()) return check_failure(one.rank);
+    if (one.tensor != nullptr && one.tensor->dissenter != kNobody) {
+      ASSERT_TRUE(error) << "a mismatch went unnoticed: " << one.tensor->made.description;
+      const std::string& name = one.tensor->made.calls[0].options.name;
+      ASSERT_THAT([&] { std::rethrow_exception(error); },
+                  ThrowsMessage<MismatchError>(
+                      AllOf(HasSubstr(name.empty() ? "unnamed" : "'" + name + "'"),
+                            HasSubstr("; rank " + std::to_string(one.tensor->dissenter) + ": "))));
+      return;
+    }
+    ASSERT_FALSE(error) << message_of(error);
+    if (one.tensor == nullptr) return;
+    ASSERT_EQ(difference(one.completion->result, one.tensor->made.calls[one.rank].expected), "")
+        << one.tensor->made.description << " on rank " << one.rank;
+  }
+
+  void check_failure(int rank) {
+    const std::exception_ptr failure = cluster_.coordinator(rank).failure();
+    ASSERT_TRUE(failure) << "rank " << rank << " did not notice the silence of rank " << silent_;
+    ASSERT_NE(silent_, kNobody) << message_of(failure);
+    const std::string culprit = "rank " + std::to_string(silent_);
+    ASSERT_THAT([&] { std::rethrow_exception(failure); },
+                ThrowsMessage<TimeoutError>(
+                    ContainsRegex(forgetful_ ? "'7' is ready on [^;]* missing on " + culprit + "$"
+                                             : "no answer from " + culprit + " ")));
+  }
+
+  void leave() {
+    if (silent_ != kNobody && !forgetful_) cluster_.stop(silent_);
+    for (int rank = 0; rank < size_; ++rank) cluster_.coordinator(rank).leave();
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank == silent_) continue;
+      const Coordinator& coordinator = cluster_.coordinator(rank);
+      ASSERT_TRUE(
+          cluster_.run_until([&] { return coordinator.finished() || coordinator.failure(); }, 2s))
+          << "shutdown never ends on rank " << rank;
+      if (silent_ != kNobody || coordinator.failure()) {
+        ASSERT_NO_FATAL_FAILURE(check_failure(rank));
+      }
+    }
+  }
+
+  // In a job that failed, the ranks got differently far. Rank 0 takes part in every operation.
+  void check_orders() const {
+    for (int rank = 1; rank < size_; ++rank) {
+      for (std::size_t i = 0; i < std::min(issued_[0].size(), issued_[rank].size()); ++i) {
+        const IssuedPiece& first = issued_[0][i];
+        const IssuedPiece& other = issued_[rank][i];
+        ASSERT_TRUE(first.name == (other.name ? other.name : first.name) &&
+                    first.offset == other.offset && first.units == other.units &&
+                    first.pieces_in_slice == other.pieces_in_slice)
+            << "ranks 0 and " << rank << " issued different orders, from piece " << i << " on";
+      }
+      if (silent_ == kNobody && !testing::Test::HasFailure()) {
+        ASSERT_EQ(issued_[rank].size(), issued_[0].size());
+      }
+    }
+  }
+
+  std::mt19937 random_;
+  std::vector<int> host_ids_;
+  int size_;
+  Cluster cluster_;
+  CaseMaker maker_;
+  std::vector<Tensor> tensors_;
+  std::vector<Submission> submissions_;
+  std::vector<std::vector<IssuedPiece>> issued_;
+  int silent_ = kNobody;
+  bool forgetful_ = false;
+};
+
+TEST(Simulation, EveryOperationEndsWithTheReferenceBitsOrNamesTheRankAtFault) {
+  for_each_seed(250, [](unsigned seed) { RandomJob(seed).run(); });
 }
 
-void run_job(unsigned seed) {
-  std::mt19937 random(seed);
-  std::vector<int> host_ids(1 + random() % 9);
-  const unsigned hosts = 1 + random() % 6;
-  for (int& id : host_ids) id = static_cast<int>(random() % hosts);
-  Cluster cluster(host_ids, random_settings(random), seed);
-  CaseMaker maker(host_ids, seed, 12000);
-  for (int step = 0; step < 4 && !testing::Test::HasFailure(); ++step) {
-    const bool uneven = random() % 4 == 0;
-    run_step(cluster, maker, random,
-             uneven ? 1 + static_cast<int>(random() % host_ids.size()) : cluster.size());
+TEST(ManyRanks, SumInGroupsToTheReferenceBits) {
+  const std::vector<int> host_ids = own_hosts(151);
+  Cluster cluster(host_ids, {.pace = {.slice_bytes = 50000}});
+  CaseMaker maker(host_ids, /*seed=*/1, /*most_elements=*/20000);
+  for (int sums = 0; sums < 2;) {
+    const Case made = maker.make("", cluster.size());
+    const Call& first = made.calls[0];
+    if (made.kind != OpKind::kAllreduce || first.input.dtype != DType::kFloat32 ||
+        first.options.op > ReduceOp::kAverage || first.input.count() < 1000) {
+      continue;
+    }
+    ++sums;
+    std::vector<Request> requests(cluster.size());
+    for (int rank = 0; rank < cluster.size(); ++rank) {
+      requests[rank] = cluster.submit(rank, request(made, rank, cluster.size()));
+    }
+    for (int rank = 0; rank < cluster.size(); ++rank) {
+      ASSERT_TRUE(cluster.run_until([&] { return requests[rank]->done(); }));
+      ASSERT_EQ(difference(requests[rank]->result, made.calls[rank].expected), "");
+    }
   }
-  for (int rank = 0; rank < cluster.size(); ++rank) cluster.coordinator(rank).leave();
-  for (int rank = 0; rank < cluster.size(); ++rank) {
-    ASSERT_TRUE(cluster.run_until([&] { return cluster.coordinator(rank).finished(); }));
-    ASSERT_EQ(cluster.coordinator(rank).stats().slices, cluster.coordinator(0).stats().slices);
-  }
-}
-
-TEST(Simulation, EveryRankGetsTheReferenceBitsWhateverThePlacementSlicesAndTiming) {
-  const char* chosen = std::getenv("SIMULATION_SEEDS");
-  const std::string range = chosen != nullptr ? chosen : "0,250";
-  const unsigned first = std::stoul(range);
-  const unsigned count = std::stoul(range.substr(range.find(',') + 1));
-  for (unsigned seed = first; seed < first + count && !HasFailure(); ++seed) {
-    SCOPED_TRACE("SIMULATION_SEEDS=" + std::to_string(seed) + ",1");
-    run_job(seed);
-  }
+  EXPECT_LT(cluster.network().messages_sent(1), 2 * 150) << "as many as one direct exchange";
 }
 
 }  // namespace

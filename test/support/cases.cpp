@@ -134,6 +134,13 @@ CaseMaker::CaseMaker(std::vector<int> host_ids, unsigned seed, std::int64_t most
     hosts_.resize(numbers.size());
     hosts_[host].push_back(rank);
   }
+  groups_ = hosts_;
+  const std::size_t ranks = host_ids_.size();
+  if (ranks <= 32 || hosts_.size() < ranks) return;
+  groups_.assign((ranks + 31) / 32, {});
+  for (std::size_t rank = 0; rank < ranks; ++rank) {
+    groups_[rank * groups_.size() / ranks].push_back(static_cast<int>(rank));
+  }
 }
 
 TensorView CaseMaker::random_tensor(DType dtype, const Shape& shape) {
@@ -244,7 +251,8 @@ Case CaseMaker::make(const std::string& name, int present) {
   if (options.compression.enabled()) {
     expect_compressed(made, present);
   } else {
-    const TensorView sum = reduces ? reduced(made, hosts_, ranks) : TensorView{};
+    const auto& order = made.kind == OpKind::kAllreduce ? groups_ : hosts_;
+    const TensorView sum = reduces ? reduced(made, order, ranks) : TensorView{};
     for (int rank = 0; rank < present; ++rank) {
       made.calls[rank].expected = expected_for(made, sum, rank, ranks);
     }

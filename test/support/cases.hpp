@@ -50,6 +50,8 @@ class CaseMaker {
 
   std::vector<int> host_ids_;
   std::vector<std::vector<int>> hosts_;
+  /// What takes the hosts' place in an uncompressed allreduce.
+  std::vector<std::vector<int>> groups_;
   std::mt19937 random_;
   std::int64_t most_elements_;
   bool exact_sums_;

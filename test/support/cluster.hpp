@@ -1,11 +1,11 @@
 // A whole job in one thread: production coordinators over the network in memory, on a made-up
-// clock, stepped in a seeded random order.
+// clock. Each rank's own clock is off by some minutes.
 #pragma once
 
 #include <deque>
 #include <functional>
 #include <memory>
-#include <set>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,35 +15,53 @@
 
 namespace gradwire::test {
 
+/// The host ids of ranks that each have a host to themselves.
+std::vector<int> own_hosts(std::size_t ranks);
+
 class Cluster {
  public:
-  /// Ranks with equal `host_ids` share a host, and a window if the settings allow.
+  /// Ranks with equal `host_ids` share a host, and a window if the settings allow. The seed decides
+  /// how long each message takes, and when each rank steps.
   Cluster(const std::vector<int>& host_ids, const Settings& settings, unsigned seed = 0);
+  /// For timing. Messages take what the model says, and a rank deals with each within a tick.
+  Cluster(const std::vector<int>& host_ids, const Settings& settings, const LinkModel& model);
 
   [[nodiscard]] int size() const { return static_cast<int>(coordinators_.size()); }
   [[nodiscard]] TimePoint now() const { return now_; }
+  [[nodiscard]] TimePoint now(int rank) const { return now_ + clock_offsets_[rank]; }
+  Network& network() { return network_; }
+  Lane& lane(int rank) { return *lanes_.at(rank); }
   Coordinator& coordinator(int rank) { return coordinators_.at(rank); }
   [[nodiscard]] const std::string& log(int rank) const { return logs_.at(rank); }
 
   Request submit(int rank, Request request);
   std::shared_ptr<Completion> join(int rank);
-  /// The rank is never stepped again, as after SIGSTOP.
-  void stop(int rank) { stopped_.insert(rank); }
+  /// The rank is not stepped any more once `after` has passed, as after SIGSTOP.
+  void stop(int rank, Duration after = {}) { stops_at_.at(rank) = now_ + after; }
 
-  /// Lets a little time pass, and steps most ranks.
+  /// Lets a little time pass, and steps some of the ranks.
   void tick();
   /// Ticks until `done`, for at most `limit` of made-up time. Returns `done`.
   bool run_until(const std::function<bool()>& done, Duration limit = std::chrono::seconds(20));
   void run_for(Duration time);
+  /// Ticks until no message is under way and no rank has anything to do.
+  void settle();
 
  private:
+  void open_ranks(const Placement& placement, const Settings& settings);
+  bool step(int rank);
+
+  /// Set in a cluster for timing.
+  std::optional<LinkModel> model_;
   std::mt19937 random_;
   Network network_;
   TimePoint now_{};
   std::vector<std::string> logs_;
   std::deque<Coordinator> coordinators_;
   std::vector<std::shared_ptr<Lane>> lanes_;
-  std::set<int> stopped_;
+  std::vector<Duration> clock_offsets_;
+  std::vector<TimePoint> stops_at_;
+  std::uint64_t ticks_ = 0;
 };
 
 }  // namespace gradwire::test

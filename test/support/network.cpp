@@ -6,43 +6,83 @@
 
 namespace gradwire::test {
 
-Network::Network(int ranks, unsigned seed, Duration longest_delay)
-    : random_(seed), longest_delay_(longest_delay) {
+Network::Network(int ranks, std::unique_ptr<Links> links) : links_(std::move(links)) {
   for (int rank = 0; rank < ranks; ++rank) endpoints_.emplace_back(*this, rank);
 }
 
-TimePoint Network::due_time() { return now_ + Duration(random_() % (longest_delay_.count() + 1)); }
+Network::Network(int ranks, unsigned seed, Duration longest_delay)
+    : Network(ranks, std::make_unique<RandomLinks>(seed, longest_delay)) {}
+
+std::uint64_t Network::key_of(int source, int destination, int tag) {
+  return (std::uint64_t(source) << 44) | (std::uint64_t(destination) << 24) | (tag - kMail);
+}
+
+void Network::launch(Send send) {
+  const Parcel parcel = send.parcel;
+  ++endpoints_[parcel.source].sent;
+  Match& match = matches_[key_of(parcel.source, parcel.destination, send.tag)];
+  move_on(match.sends.emplace_back(std::move(send)), now_);
+}
+
+void Network::move_on(Send& send, TimePoint now) {
+  if (const auto end = links_->next_hop(send.parcel, now)) {
+    ++send.parcel.hops_done;
+    return hops_.push({*end, hops_begun_++, &send});
+  }
+  send.arrived = true;
+  pair_up(key_of(send.parcel.source, send.parcel.destination, send.tag));
+}
 
 void Network::advance(TimePoint now) {
   now_ = now;
-  for (auto next = matches_.begin(); next != matches_.end();) {
-    auto& [sends, receives] = next->second;
-    for (; !sends.empty() && !receives.empty() && sends[0].due <= now;
-         sends.pop_front(), receives.pop_front()) {
-      if (sends[0].bytes.size() > receives[0].room.size()) throw TransportError("truncated");
-      std::copy(sends[0].bytes.begin(), sends[0].bytes.end(), receives[0].room.begin());
-      *receives[0].length = sends[0].bytes.size();
-      --sends[0].pending->transfers;
-      --receives[0].pending->transfers;
-    }
-    next = sends.empty() && receives.empty() ? matches_.erase(next) : std::next(next);
+  while (!hops_.empty() && hops_.top().end <= now) {
+    const Hop hop = hops_.top();
+    hops_.pop();
+    move_on(*hop.send, hop.end);
   }
+}
+
+void Network::pair_up(std::uint64_t key) {
+  const auto match = matches_.find(key);
+  auto& [sends, receives] = match->second;
+  while (!sends.empty() && sends.front().arrived) {
+    const Send& send = sends.front();
+    if (send.tag != kMail && receives.empty()) break;
+    Endpoint& destination = endpoints_.at(send.parcel.destination);
+    destination.has_news = true;
+    if (send.tag == kMail) {
+      destination.letters.splice(destination.letters.end(), sends, sends.begin());
+      continue;
+    }
+    const Receive& receive = receives.front();
+    if (send.bytes.size() > receive.room.size()) throw TransportError("truncated");
+    if (carries_payloads_) std::copy(send.bytes.begin(), send.bytes.end(), receive.room.begin());
+    *receive.length = send.bytes.size();
+    --send.pending->transfers;
+    --receive.pending->transfers;
+    endpoints_[send.parcel.source].has_news = true;
+    sends.pop_front();
+    receives.pop_front();
+  }
+  if (sends.empty() && receives.empty()) matches_.erase(match);
 }
 
 void Network::Endpoint::send(int peer, int tag, ConstBytes bytes, Pending& pending) {
   ++pending.transfers;
-  network_.matches_[{rank_, peer, tag}].sends.push_back({bytes, &pending, network_.due_time()});
+  network.launch({{id, peer, bytes.size()}, tag, bytes, &pending});
 }
 
 void Network::Endpoint::receive(int peer, int tag, Bytes room, std::size_t& length,
                                 Pending& pending) {
   ++pending.transfers;
-  network_.matches_[{peer, rank_, tag}].receives.push_back({room, &length, &pending});
+  const std::uint64_t key = key_of(peer, id, tag);
+  network.matches_[key].receives.push_back({room, &length, &pending});
+  network.pair_up(key);
 }
 
 void Network::Endpoint::post(int peer, std::vector<std::byte> message) {
-  const TimePoint due = last_due_[peer] = std::max(last_due_[peer], network_.due_time());
-  network_.endpoints_.at(peer).letters_.emplace(due, Letter{rank_, std::move(message)});
+  const Parcel parcel{id, peer, message.size()};
+  network.launch({.parcel = parcel, .letter = std::move(message)});
 }
 
 void Network::Endpoint::allreduce(Bytes /*values*/, DType /*dtype*/, ReduceOp /*op*/,
@@ -51,9 +91,10 @@ void Network::Endpoint::allreduce(Bytes /*values*/, DType /*dtype*/, ReduceOp /*
 }
 
 bool Network::Endpoint::poll(const Deliver& deliver) {
-  if (letters_.empty() || letters_.begin()->first > network_.now_) return false;
-  const auto node = letters_.extract(letters_.begin());
-  deliver(node.mapped().source, node.mapped().bytes);
+  if (letters.empty()) return false;
+  const Send first = std::move(letters.front());
+  letters.pop_front();
+  deliver(first.parcel.source, first.letter);
   return true;
 }
 

@@ -2,12 +2,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "test/runtime/store/store_cluster.hpp"
 
 namespace gradwire::store {
 namespace {
 
-using namespace std::chrono_literals;
 using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
@@ -19,7 +20,7 @@ using Values = std::vector<float>;
 constexpr StoreOptions kAsync{StoreMode::kAsync};
 
 TEST(StoreService, PushesAreSummedInTheOrderOfTheirRanks) {
-  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
     StoreCluster cluster(3, seed);
     const KeyInfo& w = cluster.add_key("w", {1});
     const Values gradients{1e8F, -1e8F, 1};
@@ -35,7 +36,7 @@ TEST(StoreService, PushesAreSummedInTheOrderOfTheirRanks) {
 }
 
 TEST(StoreService, AnUrgentKeyOvertakesALargeOneInBothDirections) {
-  StoreCluster cluster(2, 0, {}, {.window_bytes = 128 << 10});
+  StoreCluster cluster(2, 0, {}, {.pace = {.window_bytes = 128 << 10}});
   const KeyInfo& large = cluster.add_key("large", {1 << 21});
   const KeyInfo& urgent = cluster.add_key("urgent", {4096});
   std::vector<Pending> slow;
@@ -43,13 +44,13 @@ TEST(StoreService, AnUrgentKeyOvertakesALargeOneInBothDirections) {
   for (const int rank : {0, 1}) {
     slow.push_back(cluster.submit(rank, cluster.whole(large, Verb::kPushPull, Values(1 << 21))));
   }
-  while (cluster[0].counters.bytes_sent < (1 << 20)) cluster.tick();
+  while (cluster.bytes_sent(0) < (1 << 20)) cluster.tick();
   for (const int rank : {0, 1}) {
     fast.push_back(cluster.submit(
         rank, cluster.whole(urgent, Verb::kPushPull, Values(4096, 1), {.priority = 1})));
   }
   while (!fast[0]->done() || !fast[1]->done()) cluster.tick();
-  EXPECT_LT(cluster[0].counters.bytes_sent, 2 << 20) << "of 8 MiB";
+  EXPECT_LT(cluster.bytes_sent(0), 2 << 20) << "of 8 MiB";
   EXPECT_FALSE(slow[0]->done());
   EXPECT_THAT(result_of(fast[1]), Each(2));
 }
@@ -70,10 +71,9 @@ TEST(StoreService, AWorkerFarAheadIsHeldBackAndNamesWhomItWaitsFor) {
   EXPECT_TRUE(pushes[kFreePushesAhead]->done());
   EXPECT_FALSE(pushes[kFreePushesAhead + kRunAheadBytes / (4 * kElements)]->done());
 
-  cluster[0].service.investigate();
+  cluster[0].investigate();
   cluster.settle();
-  EXPECT_EQ(cluster[0].service.describe_wait(),
-            "the store's push of 'w' waits for a push from rank 1");
+  EXPECT_EQ(cluster[0].describe_wait(), "the store's push of 'w' waits for a push from rank 1");
   for (std::size_t i = 0; i < pushes.size(); ++i) push_again(1);
   cluster.settle();
   EXPECT_TRUE(pushes.back()->done());
@@ -85,27 +85,26 @@ TEST(StoreService, AnOpenRoundIsAWaitOnlyOnceSomebodyPulls) {
   cluster.push(1, w, {1});
   cluster.push(0, w, {1});
   cluster.settle();
-  for (const int rank : {0, 1, 2}) EXPECT_FALSE(cluster[rank].service.waiting_since());
+  for (const int rank : {0, 1, 2}) EXPECT_FALSE(cluster[rank].waiting_since());
 
   cluster.pull(1, w);
-  cluster[1].service.investigate();
+  cluster[1].investigate();
   cluster.settle();
-  EXPECT_TRUE(cluster[1].service.waiting_since());
-  EXPECT_EQ(cluster[1].service.describe_wait(),
-            "the store's pull of 'w' waits for a push from rank 2");
+  EXPECT_TRUE(cluster[1].waiting_since());
+  EXPECT_EQ(cluster[1].describe_wait(), "the store's pull of 'w' waits for a push from rank 2");
 
-  cluster[0].stopped = true;
-  cluster.pass(1s);
-  cluster[1].service.investigate();
+  cluster.stop(0);
+  cluster.run_for(std::chrono::seconds(1));
+  cluster[1].investigate();
   cluster.settle();
-  EXPECT_THAT(cluster[1].service.describe_wait(), HasSubstr("no answer comes from rank 0"));
+  EXPECT_THAT(cluster[1].describe_wait(), HasSubstr("no answer comes from rank 0"));
 }
 
 TEST(StoreService, ARoundThatNeedsALostWorkerFailsAndChangesNothing) {
   StoreCluster cluster(3, 0);
   const KeyInfo& w = cluster.add_key("w", {5000});
   for (const int rank : {0, 1, 2}) cluster.push(rank, w, Values(5000, 1));
-  cluster[2].service.leave();
+  cluster[2].leave();
   const Pending first = cluster.pull(0, w);
   cluster.push(0, w, Values(5000, 7));
   const Pending second = cluster.pull(0, w);
@@ -142,11 +141,11 @@ TEST(StoreService, AStalePullWaitsForTheSlowestWorkerUnlessItHasClosed) {
   cluster.settle();
   EXPECT_THAT(result_of(one_ahead), ElementsAre(1));
   EXPECT_FALSE(two_ahead->done());
-  cluster[2].service.worker().leave(Standing::kClosed);
+  cluster[2].worker().leave(Standing::kClosed);
   cluster.settle();
   EXPECT_THAT(result_of(two_ahead), ElementsAre(12));
 
-  cluster[1].service.leave();
+  cluster[1].leave();
   cluster.push(0, w, {-1});
   const Pending hopeless = cluster.pull(0, w);
   cluster.settle();
@@ -154,13 +153,13 @@ TEST(StoreService, AStalePullWaitsForTheSlowestWorkerUnlessItHasClosed) {
 }
 
 TEST(StoreService, TheNormSpansShardsAndCallsThatDifferChangeNothing) {
-  for (std::uint64_t seed = 0; seed < 50; ++seed) {
+  for (unsigned seed = 0; seed < 50; ++seed) {
     StoreCluster cluster(2, seed);
     cluster.set_optimizer({.lr = 1, .rescale_grad = 0.5, .clip_norm = 1});
     const KeyInfo& a = cluster.add_key("a", {1});
     const KeyInfo& b = cluster.add_key("b", {1});
     const auto push_both = [&](int rank) {
-      cluster[rank].service.submit(
+      cluster[rank].submit(
           {cluster.whole(a, Verb::kPush, {3}), cluster.whole(b, Verb::kPush, {4})});
     };
     push_both(0);
@@ -187,33 +186,36 @@ TEST(StoreService, OnlyTheRequestedRowsTravel) {
       cluster.submit(0, row_pull_transfer(table, view(ids), {}, cluster.fragment_bytes()).second);
   cluster.settle();
   EXPECT_EQ(result_of(pull).size(), 500 * 64);
-  EXPECT_NEAR(cluster[1].counters.bytes_sent, 250 * 256, 500) << "half of the lowest rows";
+  EXPECT_NEAR(cluster.bytes_sent(1), 250 * 256, 500) << "half of the lowest rows";
 }
 
-TEST(StoreService, ADamagedMessageIsAnErrorAndNeverAnAccessOutOfBounds) {
+TEST(StoreService, ADamagedRequestIsAnErrorAndNeverAnAccessOutOfBounds) {
+  const Values values(40, 1);
+  const ConstBytes payload = std::as_bytes(std::span(values));
+  const Request requests[] = {
+      {.verb = Verb::kPushPull, .key = 0, .count = 40, .payload = payload},
+      {.key = 1, .sparse = true, .rows = {1, 8}, .payload = payload.first(16)},
+      {.verb = Verb::kPull, .key = 0, .sparse = true, .rows = {0, 7}}};
   std::mt19937 random(0);
   int refused = 0;
-  for (std::uint64_t seed = 0; seed < 3000; ++seed) {
-    StoreCluster cluster(2, seed, {}, {.slice_bytes = 128});
-    const KeyInfo& dense = cluster.add_key("dense", {8, 5});
-    const KeyInfo& table = cluster.add_key("table", {9, 2}, true);
-    const std::vector<std::int64_t> ids{1, 8, 3};
-    for (const int rank : {0, 1}) {
-      cluster.submit(rank, cluster.whole(dense, Verb::kPushPull, Values(40, 1),
-                                         {.compression = Compression{CodecKind::kTopK, 0.1}}));
-      cluster.submit(rank,
-                     row_push_transfer(table, view(ids), tensor_of(Values(6), {3, 2}), {}, 99));
-      cluster.submit(rank, row_pull_transfer(table, view(ids), {}, 99).second);
-    }
+  for (unsigned seed = 0; seed < 3000; ++seed) {
+    StoreCluster cluster(1, seed);
+    cluster.add_key("dense", {8, 5});
+    cluster.add_key("table", {9, 2}, true);
+    const Request& request = requests[seed % 3];
+    WireWriter writer;
+    write_request(writer, request);
+    if (writes(request.verb)) begin_payload(writer, request.payload.size());
+    const std::size_t header_bytes = writer.bytes().size();
+    writer.raw(request.payload);
+    std::vector<std::byte> message = writer.take();
+    const bool damaged = seed >= 3;
+    if (damaged) message[random() % header_bytes] = static_cast<std::byte>(random() >> seed % 32);
     try {
-      for (int ticks = 0; ticks < 30; ++ticks) {
-        cluster.tick();
-        auto& inbox = cluster[1].inboxes[0];
-        if (inbox.empty() || random() % 4 > 0) continue;
-        inbox.back()[random() % inbox.back().size()] =
-            static_cast<std::byte>(random() >> seed % 32);
-      }
+      cluster[0].on_message(0, message);
+      cluster[0].step();
     } catch (const Error&) {
+      ASSERT_TRUE(damaged);
       ++refused;
     }
   }

@@ -1,15 +1,19 @@
 // Random jobs on a synchronous store, checked against a plain model of its rounds. Workers run far
 // ahead of one another, mix every kind of push and pull, have uneven data, join and close.
-#include <gtest/gtest.h>
+// In some jobs a rank stops.
+#include <gmock/gmock.h>
 
-#include <cstdlib>
 #include <functional>
 #include <numeric>
+#include <set>
 
 #include "test/runtime/store/store_cluster.hpp"
+#include "test/support/seeds.hpp"
 
 namespace gradwire::store {
 namespace {
+
+using namespace std::chrono_literals;
 
 using Values = std::vector<float>;
 using Ids = std::vector<std::int64_t>;
@@ -26,11 +30,13 @@ struct ModelKey {
 
 class RandomJob {
  public:
-  explicit RandomJob(std::uint64_t seed)
+  explicit RandomJob(unsigned seed)
       : random_(seed),
         ranks_(1 + below(5)),
         cluster_(ranks_, seed, {},
-                 {.slice_bytes = 64U << below(4), .window_bytes = 100U << below(6)}),
+                 {.pace = {.slice_bytes = 64U << below(4), .window_bytes = 100U << below(6)},
+                  .stall_warning = 0s,
+                  .timeout = 1s}),
         scripts_(ranks_) {
     cluster_.set_optimizer({.lr = 1, .momentum = 1});
     add_key("scalar", {}, false);
@@ -44,6 +50,10 @@ class RandomJob {
   }
 
   void run() {
+    if (ranks_ > 1 && below(8) == 0) {
+      silent_ = below(ranks_);
+      cluster_.stop(*silent_, std::chrono::microseconds(below(20000)));
+    }
     for (std::size_t left = 1; left > 0;) {
       const int rank = below(ranks_);
       for (int burst = below(6); burst > 0 && !scripts_[rank].empty(); --burst) {
@@ -54,10 +64,18 @@ class RandomJob {
       left = 0;
       for (const auto& script : scripts_) left += script.size();
     }
+    if (silent_) return check_silence();
     cluster_.settle();
-    for (const Pending& push : pushes_) ASSERT_TRUE(push->done() && !push->error());
-    for (const auto& [pull, expected] : pulls_) ASSERT_EQ(result_of(pull), expected);
-    for (int rank = 0; rank < ranks_; ++rank) ASSERT_TRUE(cluster_[rank].service.finished());
+    for (const auto& [rank, completion, expected] : accesses_) {
+      ASSERT_TRUE(completion->done() && !completion->error());
+      if (expected) {
+        ASSERT_EQ(result_of(completion), *expected);
+      }
+    }
+    for (int rank = 0; rank < ranks_; ++rank) {
+      ASSERT_EQ(cluster_.log(rank), "");
+      ASSERT_TRUE(cluster_[rank].finished());
+    }
   }
 
  private:
@@ -65,6 +83,34 @@ class RandomJob {
     std::size_t key;
     Transfer transfer;
   };
+
+  struct Access {
+    int rank;
+    Pending completion;
+    /// Of a pull.
+    std::optional<Values> expected;
+  };
+
+  // Whatever needs the stopped rank times out, the ranks' shutdown at the latest.
+  void check_silence() {
+    cluster_.stop(*silent_);
+    for (int rank = 0; rank < ranks_; ++rank) cluster_.coordinator(rank).leave();
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (rank == silent_) continue;
+      const std::exception_ptr& failure = cluster_.coordinator(rank).failure();
+      ASSERT_TRUE(cluster_.run_until([&] { return bool(failure); }, 3s));
+      ASSERT_THAT([&] { std::rethrow_exception(failure); },
+                  testing::ThrowsMessage<TimeoutError>(
+                      testing::HasSubstr("no answer from rank " + std::to_string(*silent_) + " ")));
+    }
+    for (const auto& [rank, completion, expected] : accesses_) {
+      if (rank == silent_) continue;
+      ASSERT_TRUE(completion->done());
+      if (expected && completion->error() != cluster_.coordinator(rank).failure()) {
+        ASSERT_EQ(result_of(completion), *expected);
+      }
+    }
+  }
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
 
@@ -94,17 +140,18 @@ class RandomJob {
     for (int round = 0; round < *std::max_element(rounds.begin(), rounds.end()); ++round) {
       Values sum(key.values.size());
       std::vector<bool> touched(sum.size());
-      std::vector<Pending> pushpulls;
+      std::vector<Access> pushpulls;
       for (int rank = 0; rank < ranks_; ++rank) {
         if (round >= rounds[rank]) continue;
         Transfer push = draw_push(rank, key, sum, touched);
-        (push.verb == Verb::kPush ? pushes_ : pushpulls).push_back(push.completion);
+        (push.verb == Verb::kPush ? accesses_ : pushpulls).push_back({rank, push.completion, {}});
         steps_[rank].push_back({key.info->id, std::move(push)});
       }
       for (std::size_t i = 0; i < sum.size(); ++i) {
         if (touched[i]) key.values[i] -= key.momentum[i] += sum[i];
       }
-      for (const Pending& pushpull : pushpulls) pulls_.emplace_back(pushpull, key.values);
+      for (const Access& one : pushpulls)
+        accesses_.push_back({one.rank, one.completion, key.values});
       for (int rank = 0; rank < ranks_; ++rank) {
         if (round < rounds[rank]) maybe_pull(rank, key);
       }
@@ -157,7 +204,7 @@ class RandomJob {
         expected.insert(expected.end(), row, row + info.shape[1]);
       }
     }
-    pulls_.emplace_back(pull.completion, expected);
+    accesses_.push_back({rank, pull.completion, expected});
     steps_[rank].push_back({info.id, std::move(pull)});
   }
 
@@ -170,7 +217,7 @@ class RandomJob {
       order.push_back(step.key);
     }
     std::shuffle(order.begin(), order.end(), random_);
-    StoreService& service = cluster_[rank].service;
+    StoreService& service = cluster_[rank];
     for (const std::size_t key : order) {
       scripts_[rank].emplace_back(
           [&service, next = by_key[key].front()] { service.submit({next}); });
@@ -187,20 +234,52 @@ class RandomJob {
   std::vector<ModelKey> keys_;
   std::map<int, std::vector<Step>> steps_;
   std::vector<std::deque<std::function<void()>>> scripts_;
-  std::vector<Pending> pushes_;
-  std::vector<std::pair<Pending, Values>> pulls_;
+  std::vector<Access> accesses_;
+  std::optional<int> silent_;
 };
 
-// --gtest_random_seed=N starts from another seed, and --gtest_repeat with --gtest_shuffle from
-// many.
-TEST(StoreSimulation, EveryPullSeesExactlyItsWorkersRound) {
-  constexpr std::uint64_t kJobs = 1000;
-  const bool chosen = GTEST_FLAG_GET(shuffle) || GTEST_FLAG_GET(random_seed) != 0;
-  const std::uint64_t first = chosen ? testing::UnitTest::GetInstance()->random_seed() * kJobs : 0;
-  for (std::uint64_t seed = first; seed < first + kJobs && !HasFailure(); ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    EXPECT_NO_THROW(RandomJob(seed).run());
+TEST(StoreSimulation, EveryPullSeesExactlyItsWorkersRoundOrNamesTheSilentRank) {
+  test::for_each_seed(500, [](unsigned seed) { RandomJob(seed).run(); });
+}
+
+// Under clip_norm a worker's keys must go in one call. In some rounds one worker splits its call.
+void run_clipped_rounds(unsigned seed) {
+  std::mt19937 random(seed);
+  const int ranks = 2 + static_cast<int>(random() % 4);
+  StoreCluster cluster(ranks, seed, {}, {.pace = {.slice_bytes = 64U << random() % 4}});
+  cluster.set_optimizer({.lr = 1, .clip_norm = 1e9});
+  const std::array keys{&cluster.add_key("a", {1 + std::int64_t(random() % 200)}),
+                        &cluster.add_key("b", {1 + std::int64_t(random() % 20)})};
+  std::vector<std::pair<Pending, std::optional<float>>> pushpulls;
+  float value = 0;
+  for (int round = 0; round < 4; ++round) {
+    const int dissenter = static_cast<int>(random() % (2 * ranks));
+    if (dissenter >= ranks) value -= static_cast<float>(ranks * (ranks + 1)) / 2;
+    for (int rank = 0; rank < ranks; ++rank) {
+      std::vector<Transfer> call;
+      for (const KeyInfo* key : keys) {
+        const Values gradient(key->shape[0], static_cast<float>(rank + 1));
+        call.push_back(cluster.whole(*key, Verb::kPushPull, gradient));
+        pushpulls.emplace_back(call.back().completion,
+                               dissenter < ranks ? std::nullopt : std::optional(value));
+        if (rank == dissenter) cluster[rank].submit(std::exchange(call, {}));
+      }
+      cluster[rank].submit(std::move(call));
+      for (unsigned ticks = random() % 8; ticks > 0; --ticks) cluster.tick();
+    }
   }
+  cluster.settle();
+  for (const auto& [pushpull, expected] : pushpulls) {
+    if (expected) {
+      ASSERT_THAT(result_of(pushpull), testing::Each(*expected));
+    } else {
+      ASSERT_THROW(result_of(pushpull), MismatchError);
+    }
+  }
+}
+
+TEST(StoreSimulation, ARoundOfCallsThatDifferFailsEverywhereAndChangesNothing) {
+  test::for_each_seed(200, run_clipped_rounds);
 }
 
 }  // namespace
