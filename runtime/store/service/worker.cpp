@@ -168,11 +168,14 @@ void Worker::fail(const std::exception_ptr& error) {
 std::vector<Worker::Wait> Worker::waits() const {
   std::vector<Wait> found;
   std::set<std::size_t> seen;
+  // Queueing behind an older access that is moving is no stall. A newer one excuses nothing, or a
+  // busy key would hide a stuck one for ever.
+  TimePoint since = TimePoint::min();
   for (const auto& [ticket, live] : live_) {
+    since = std::max({since, live.submitted, live.last_progress});
     const bool awaited = live.completion || (settling_ && holds_up_settling(live));
     if (!awaited || !seen.insert(live.key).second) continue;
-    const KeyState& key = keys_[live.key];
-    found.push_back({std::max(live.submitted, key.last_progress), live.verb, key.info.get()});
+    found.push_back({since, live.verb, keys_[live.key].info.get()});
   }
   return found;
 }
@@ -304,10 +307,12 @@ ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
 }
 
 void Worker::on_progress(Live& live) {
-  keys_[live.key].last_progress = host_.now();
+  live.last_progress = host_.now();
   if (live.unsent > 0 || live.unanswered > 0) return;
   if (live.completion && (live.verb == Verb::kPush || live.unapplied == 0)) finish(live);
-  if (live.unapplied == 0) live_.erase(live.ticket);
+  if (live.unapplied > 0) return;
+  const auto next = live_.erase(live_.find(live.ticket));
+  if (next != live_.end()) next->second.last_progress = host_.now();
 }
 
 void Worker::trace(const Live& live) const {

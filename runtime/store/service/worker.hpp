@@ -89,6 +89,7 @@ class Worker {
     std::uint64_t round = 0;
     PushCall call{};
     TimePoint submitted{};
+    TimePoint last_progress = TimePoint::min();
     /// For the timeline: when its first fragment's turn came, when that had been encoded, when its
     /// last fragment left, and how long encoding all of them took.
     TimePoint started = TimePoint::max();
@@ -111,7 +112,6 @@ class Worker {
     bool sending = false;
     std::uint64_t pushes = 0;
     std::size_t pushes_ahead = 0;
-    TimePoint last_progress{};
     std::optional<TensorView> residual{};
     /// Of a push that had ended before its round failed.
     std::exception_ptr error{};

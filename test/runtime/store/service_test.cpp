@@ -100,6 +100,21 @@ TEST(StoreService, AnOpenRoundIsAWaitOnlyOnceSomebodyPulls) {
   EXPECT_THAT(cluster[1].describe_wait(), HasSubstr("no answer comes from rank 0"));
 }
 
+TEST(StoreService, ABusyKeyDoesNotHideAStuckOne) {
+  StoreCluster cluster(2, 0);
+  const KeyInfo& stuck = cluster.add_key("stuck", {1});
+  const KeyInfo& busy = cluster.add_key("busy", {1});
+  cluster.push(0, stuck, {1});
+  cluster.pull(0, stuck);
+  cluster.settle();
+  const TimePoint stalled = cluster.now(0);
+  for (const int rank : {0, 1}) cluster.push(rank, busy, {1});
+  const Pending pull = cluster.pull(0, busy);
+  cluster.settle();
+  EXPECT_THAT(result_of(pull), ElementsAre(2));
+  EXPECT_LE(cluster[0].waiting_since().value(), stalled);
+}
+
 TEST(StoreService, ARoundThatNeedsALostWorkerFailsAndChangesNothing) {
   StoreCluster cluster(3, 0);
   const KeyInfo& w = cluster.add_key("w", {5000});
