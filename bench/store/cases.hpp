@@ -28,7 +28,7 @@ struct TableSize {
 std::size_t measure_dense(const StoreBench& bench, std::size_t bytes);
 
 /// A training step with SGD on the servers, beside the step through allreduce.
-std::size_t measure_replay(const StoreBench& bench, const ReplayOptions::NamedModel& model,
+std::size_t measure_replay(const StoreBench& bench, const ReplayOptions::NamedModel& named,
                            bool overlap);
 
 /// A pull and a push of random rows, on the table and on one with a tenth of its rows.

@@ -78,6 +78,7 @@ std::vector<std::string> Communicator::gather(const std::string& text) {
   wait(request, "starting");
 
   std::vector<std::string> texts;
+  texts.reserve(ranks);
   for (std::size_t rank = 0; rank < ranks; ++rank) {
     texts.emplace_back(joined.begin() + offsets[rank], joined.begin() + offsets[rank + 1]);
   }

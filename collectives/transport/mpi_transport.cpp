@@ -58,7 +58,7 @@ MpiTransport::MpiTransport(std::unique_ptr<Communicator> communicator,
       messages_posted_(doorbells_.size()) {
   int* highest_tag = nullptr;
   int found = 0;
-  check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &highest_tag, &found),
+  check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest_tag), &found),
             "MPI_Comm_get_attr");
   mail_tag_ = found != 0 ? *highest_tag : 32767;
   listen();

@@ -5,7 +5,6 @@
 
 #include <cstring>
 #include <deque>
-#include <numeric>
 
 #include "runtime/api/requests.hpp"
 #include "runtime/coordinator.hpp"
@@ -15,7 +14,7 @@
 #include "runtime/store/service/access.hpp"
 #include "runtime/store/service/store_service.hpp"
 #include "test/fuzz/mutator.hpp"
-#include "test/support/network.hpp"
+#include "test/support/cluster.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -66,8 +65,7 @@ TensorView ones(Shape shape) {
 class Job {
  public:
   Job(int ranks, StoreOptions options, const Tamper& tamper)
-      : network_(ranks, 0, 1ms), members_(ranks), catalog_(ranks, kSliceBytes) {
-    std::iota(members_.begin(), members_.end(), 0);
+      : network_(ranks, 0, 1ms), members_(own_hosts(ranks)), catalog_(ranks, kSliceBytes) {
     Settings settings;
     settings.pace.slice_bytes = kSliceBytes;
     settings.stall_warning = 400ms;

@@ -52,7 +52,7 @@ def run_with_a_fault(through, victim, fault, timeout_seconds, ranks=2, prelude="
         init({{"gradient": x.shape}}, timeout_seconds={timeout_seconds})
         with open("/proc/self/maps") as maps:  # other jobs' files must not count
             print(*{{line.split()[5] for line in maps if " /dev/shm/" in line}}, "", flush=True)
-        gw.barrier()
+        pids = gw.allgather(np.int64(os.getpid()))
         if gw.rank() == {victim}:
             {fault}
         while True:

@@ -48,10 +48,18 @@ def test_sixteen_ranks_on_four_hosts_get_the_documented_bits():
 
 
 @through_both
-def test_a_link_cut_in_mid_transfer_ends_the_job_and_names_the_rank_behind_it(through):
-    cut = "soon(lambda: subprocess.run('ip link set eth0 down'.split(), check=True))"
-    job = run_with_a_fault(through, 1, cut, 3, under=on_hosts([1, 1], "1gbit"))
+def test_a_link_cut_in_mid_transfer_ends_the_ranks_on_both_sides(through):
+    # mpirun waits for its daemon behind the cut, so the link returns once both ranks have exited.
+    cut = """
+        sleep 0.3; ip link set eth0 down
+        while kill -0 $1 || kill -0 $2; do sleep 0.1; done
+        ip link set eth0 up
+        """
+    quietly = "start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL"
+    fault = f"subprocess.Popen(['sh', '-c', {cut!r}, 'sh', *map(str, pids)], {quietly})"
+    job = run_with_a_fault(through, 1, fault, 3, under=on_hosts([1, 1], "1gbit"))
     assert_reported(job, r"TimeoutError.*no answer from rank 1 \(.*'gradient'")
+    assert_reported(job, r"TimeoutError.*no answer from rank 0 \(.*'gradient'")
 
 
 def test_a_stopped_neighbour_is_named_on_the_other_host_too():
