@@ -69,7 +69,9 @@ Ballot Ballot::read(WireReader& reader, int group_size) {
     word.bits = reader.fixed<std::uint64_t>();
   }
   for (std::size_t names = reader.length(); names > 0; --names) {
-    Announcement& announcement = ballot.announcements[std::string(reader.text())];
+    // They come sorted, so the hint saves the search.
+    auto& all = ballot.announcements;
+    Announcement& announcement = all.try_emplace(all.end(), std::string(reader.text()))->second;
     announcement.order = reader.number();
     for (std::size_t versions = reader.length(); versions > 0; --versions) {
       Descriptor descriptor = Descriptor::read(reader, group_size);

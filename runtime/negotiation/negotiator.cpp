@@ -151,16 +151,18 @@ void Negotiator::agree_on_bits(const std::vector<SlotWord>& ready, Verdicts& ver
 }
 
 void Negotiator::judge_announced(std::vector<std::string> names, Verdicts& verdicts) {
-  std::erase_if(names, [&](const std::string& name) {
+  std::vector<std::pair<std::string, Announcement>> complete;
+  for (std::string& name : names) {
     const auto found = announced_.find(name);
-    return found == announced_.end() || (ranks_in(found->second.versions) | joined_) != everyone_;
-  });
-  std::stable_sort(names.begin(), names.end(), [&](const std::string& a, const std::string& b) {
-    return announced_.at(a).order < announced_.at(b).order;
-  });
-  for (const std::string& name : names) {
-    const auto versions =
-        std::make_shared<const Versions>(std::move(announced_.extract(name).mapped().versions));
+    if (found == announced_.end() || (ranks_in(found->second.versions) | joined_) != everyone_) {
+      continue;
+    }
+    complete.emplace_back(std::move(name), std::move(announced_.extract(found).mapped()));
+  }
+  std::stable_sort(complete.begin(), complete.end(),
+                   [](const auto& a, const auto& b) { return a.second.order < b.second.order; });
+  for (auto& [name, announcement] : complete) {
+    const auto versions = std::make_shared<const Versions>(std::move(announcement.versions));
     RankSet absent = everyone_ - ranks_in(*versions);
     if (!are_compatible(*versions)) {
       if (!absent.contains(rank_)) {
