@@ -1,6 +1,7 @@
 #include "scheduler/pacer.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace gradwire {
@@ -14,6 +15,9 @@ constexpr std::size_t kMiB = kKiB * kKiB;
 constexpr double kFirstGuessBytesPerSecond = 125e6;
 constexpr double kMessageSeconds = 0.6e-3;
 constexpr double kWindowSeconds = 2.8e-3;
+// A few of the kernel's time slices, which is how long a busy core keeps the coordinator waiting.
+constexpr double kMaxSlackSeconds = 12e-3;
+constexpr double kSlackMemorySeconds = 0.1;
 constexpr std::size_t kMinMessageBytes = 8 * kKiB;
 constexpr std::size_t kMaxMessageBytes = 512 * kKiB;
 // Up to this size MPI over TCP sends at once. A larger message waits for a handshake, which costs
@@ -44,6 +48,7 @@ void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
   const Duration elapsed = now - std::exchange(counted_until_, now);
   // A small transfer on its own measures latency, not rate.
   if (--in_flight_ == 0 && link_bytes < kMinMessageBytes) return;
+  note_gap(elapsed);
   sample_time_ += elapsed;
   sample_bytes_ += link_bytes;
   if (sample_bytes_ < std::max(kMinSampleBytes, 2 * window_bytes_) || sample_time_ <= 0ns) return;
@@ -54,6 +59,16 @@ void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
   link_rate_ = *std::max_element(samples_.begin(), samples_.end());
   sample_time_ = {};
   sample_bytes_ = 0;
+  resize();
+}
+
+void Pacer::note_gap(Duration gap) {
+  if (shape_.hosts == 1 || message_bytes_ > kEagerBytes) return;
+  const double seconds = to_seconds(gap);
+  const double dry_seconds = seconds - static_cast<double>(window_bytes_) / link_rate_;
+  slack_seconds_ *= std::exp(-seconds / kSlackMemorySeconds);
+  if (dry_seconds <= 0) return;
+  slack_seconds_ = std::min(slack_seconds_ + dry_seconds, kMaxSlackSeconds);
   resize();
 }
 
@@ -76,7 +91,8 @@ void Pacer::resize() {
 
   const double seconds = kWindowSeconds + 4 * to_seconds(shape_.latency);
   const double slice_rate = link_rate_ * static_cast<double>(ranks) / (2 * peers);
-  const auto wanted = static_cast<std::size_t>(slice_rate * seconds * (one_hop ? 1 : 2));
+  const double slack = message_bytes_ <= kEagerBytes ? slack_seconds_ : 0;
+  const auto wanted = static_cast<std::size_t>(slice_rate * (seconds * (one_hop ? 1 : 2) + slack));
   window_bytes_ = settings_.window_bytes.value_or(
       std::max(std::min(wanted, kMaxWindowBytes), 3 * slice_bytes_));
 }

@@ -1,7 +1,8 @@
 // Sizes slices, the window and the coordinator's naps from the rate at which the link drains.
 //
 // The window holds a few milliseconds of traffic: enough that the link stays full while the
-// coordinator sleeps, and so little that an urgent tensor does not queue for long behind it.
+// coordinator sleeps, and so little that an urgent tensor does not queue for long behind it. It
+// widens while pauses let the link run dry, as they do when training leaves no core free.
 #pragma once
 
 #include <array>
@@ -54,6 +55,7 @@ class Pacer {
   [[nodiscard]] Duration nap(std::size_t bytes) const;
 
  private:
+  void note_gap(Duration gap);
   void resize();
 
   JobShape shape_;
@@ -62,6 +64,9 @@ class Pacer {
   std::size_t message_bytes_ = 0;
   std::size_t slice_bytes_ = 0;
   std::size_t window_bytes_ = 0;
+
+  /// What the window holds on account of recent pauses.
+  double slack_seconds_ = 0;
 
   int in_flight_ = 0;
   TimePoint counted_until_{};

@@ -118,6 +118,21 @@ TEST(Pacer, FollowsTheLinkUpAndDown) {
   EXPECT_GT(pacer.nap(pacer.window_bytes()), 100us);
 }
 
+TEST(Pacer, WidensTheWindowOnlyWhilePausesLetTheLinkRunDry) {
+  Pacer pacer({.ranks = 2, .hosts = 2}, {});
+  stream(pacer, 120e6);
+  const std::size_t calm_window = pacer.window_bytes();
+  for (const Duration pause : {Duration(8ms), Duration(10s)}) {
+    pacer.on_start(TimePoint{});
+    pacer.on_finish(TimePoint{} + pause, pacer.slice_bytes());
+    const double window_seconds = static_cast<double>(pacer.window_bytes()) / 120e6;
+    EXPECT_GT(window_seconds, 7.9e-3);
+    EXPECT_LT(window_seconds, 16e-3);
+  }
+  stream(pacer, 120e6);
+  EXPECT_NEAR(pacer.window_bytes(), calm_window, 1000);
+}
+
 TEST(Pacer, KeepsWhatTheUserFixed) {
   Pacer pacer({.ranks = 4, .hosts = 4}, {.slice_bytes = 40000, .window_bytes = 90000});
   stream(pacer, 5e9);

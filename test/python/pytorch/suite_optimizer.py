@@ -26,6 +26,7 @@ from toy_training import (
 
 import gradwire as gw
 import gradwire.torch as hvd
+from gradwire.torch import operations
 
 RANKS = (1, 3)
 
@@ -66,6 +67,20 @@ def test_options_that_only_change_the_route_keep_the_result(options):
     model = built(mlp)
     expected = trained_alone(model)
     assert_close(train(model, distributed(model, **options)), expected)
+
+
+def test_only_a_rank_with_a_spare_core_sends_during_the_backward_pass(monkeypatch):
+    model = built(lambda: nn.Linear(128, 128, bias=False))
+    optimizer = distributed(model)
+    names, allreduce = [], operations.allreduce
+    monkeypatch.setattr(
+        operations, "allreduce", lambda *a, **k: (names.append(a[3]), allreduce(*a, **k))[1]
+    )
+    model(torch.full((128,), float(hvd.rank()))).sum().backward()
+    assert len(names) == (hvd.rank() % 2 == 0)
+    optimizer.step()
+    assert len(names) == 1
+    assert torch.allclose(model.weight.grad, torch.tensor((hvd.size() - 1) / 2))
 
 
 def test_an_explicit_group_is_one_operation():

@@ -44,6 +44,7 @@ class Bundle:
         self.arrivals = 0
         #: The operation of this step, once it has been started.
         self.handle: Handle[object] | None = None
+        self._held: tuple[int, float] | None = None
         self.gradients: list[Tensor | None] = []
         self.kinds = b""
         self._versions: list[int] = []
@@ -51,6 +52,21 @@ class Bundle:
     def reset(self) -> None:
         """Forgets this step."""
         self.arrivals, self.handle, self.gradients, self._versions = 0, None, [], []
+        self._held = None
+
+    @property
+    def is_committed(self) -> bool:
+        """Whether this step's gradients have been sent, or are held to be."""
+        return self.handle is not None or self._held is not None
+
+    def hold(self, priority: int, loss_scale: float) -> None:
+        """Like send(), but the operation starts only at release()."""
+        self._held = priority, loss_scale
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            self.send(*held)
 
     def collect(self) -> None:
         """Takes the members' present gradients as those to send."""

@@ -2,10 +2,12 @@
 
 import enum
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
@@ -74,6 +76,7 @@ class Reducer:
         self._hook_everything = False
         self._has_unhooked_lazy = False
         self._discards = 0
+        self._holds_host_gradients = _reducing_displaces_training()
 
     def adopt(self, slots: Sequence[Slot]) -> None:
         """Collective, but does not block. Starts reducing these parameters too."""
@@ -101,7 +104,7 @@ class Reducer:
             self._attach_hooks()
 
     def in_flight(self) -> bool:
-        return any(bundle.handle is not None for bundle in self._bundles)
+        return any(bundle.is_committed for bundle in self._bundles)
 
     def synchronize(self) -> None:
         """Collective. Leaves every gradient reduced, unless that has been done already."""
@@ -156,7 +159,7 @@ class Reducer:
         """Notes each bundle's gradients. Returns the name of one that was touched in flight."""
         touched = None
         for bundle in self._bundles:
-            if bundle.handle is not None:
+            if bundle.is_committed:
                 touched = touched or bundle.touched()
             else:
                 bundle.collect()
@@ -165,6 +168,7 @@ class Reducer:
     def _send_rest(self, census: Census) -> None:
         incomplete, start = [], 0
         for bundle in self._bundles:
+            bundle.release()
             if bundle.handle is None and ABSENT in bundle.kinds:
                 incomplete.append((bundle, start))
             elif bundle.handle is None:
@@ -210,7 +214,7 @@ class Reducer:
         self.phase = Phase.OPEN
         if self.on_gradient is not None:
             self.on_gradient(parameter, slot.name)
-        if bundle.handle is not None:
+        if bundle.is_committed:
             self._start_again(bundle, slot)
         if self.paused:
             return
@@ -223,7 +227,8 @@ class Reducer:
                 bundle.collect()
                 bundle.note_versions()
                 if ABSENT not in bundle.kinds:
-                    bundle.send(priority, self.loss_scale())
+                    holds = self._holds_host_gradients and parameter.is_cpu
+                    (bundle.hold if holds else bundle.send)(priority, self.loss_scale())
 
     def _start_again(self, bundle: Bundle, slot: Slot) -> None:
         """Handles a second gradient for a bundle that has been sent.
@@ -236,6 +241,7 @@ class Reducer:
                 f"{self.passes_per_step} times before step(): raise that argument, or run the "
                 "earlier passes under optimizer.no_sync()"
             )
+        bundle.release()
         for operation in bundle.handle.operations if bundle.handle else ():
             operation.wait()
         self._discards += 1
@@ -259,6 +265,13 @@ class Reducer:
         ]
         self._attach_hooks()
         self.successors.append(successor)
+
+
+def _reducing_displaces_training() -> bool:
+    """On one host a reduction is processor work. With no core to spare for it, starting it during
+    the backward pass gains nothing, and costs that pass its caches and many context switches."""
+    threads = torch.get_num_threads() * gw.local_size()
+    return gw.local_size() == gw.size() and threads >= len(os.sched_getaffinity(0))
 
 
 def _with_residuals(slots: Iterable[Slot]) -> list[Slot]:
