@@ -6,7 +6,15 @@ gw.init()
 total = gw.allreduce(x, name="x")
 """
 
-from gradwire._core import Compression, __version__
+try:
+    from gradwire._core import Compression, __version__
+except ImportError as error:
+    if "libmpi" not in str(error):
+        raise
+    raise ImportError(
+        f"gradwire cannot load the MPI library that it was built with ({error}). Install that MPI "
+        "(on Debian or Ubuntu: apt install openmpi-bin), load its module, or rebuild gradwire here"
+    ) from None
 from gradwire.compression import CompressionSpec, parse_compression
 from gradwire.errors import (
     CheckpointError,
