@@ -57,7 +57,7 @@ def _converge(task: str, seed: int, entrants: str) -> Part:
 
 _DDP = "ddp:1 ddp:4 ddp:25 fp16:1 powersgd:1"
 _CODECS = "overlap:2bit:0.5 overlap:topk:0.01"
-_CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:threshold:0.05"
+_CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:topk:0.05"
 _LSTM_CODECS = "powersgd:4 gradwire:topk:0.01"
 
 PARTS = [

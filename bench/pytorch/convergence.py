@@ -112,6 +112,9 @@ def measure(task: Task, entrants: Sequence[Entrant], seed: int) -> Row:
             learner.take_turn(1)
             learner.qualities.append(task.evaluate(learner.model))
             learner.model.train()
+            if gw.rank() == 0:
+                steps = len(learner.qualities) * learner.calls
+                print(f"{learner.name}: {learner.qualities[-1]:.4g} at step {steps}", flush=True)
     dense_bytes = sum(parameter.nbytes for parameter in learners[0].model.parameters())
     results = [
         learner.result(dense_bytes)

@@ -87,8 +87,13 @@ def ddp_power_sgd(rank: int) -> Entrant:
 
 def gradwire(codec: str = "none", *, overlap: bool = False) -> Entrant:
     def distribute(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+        # Biases stay exact, as the manual advises and as PowerSGD has them.
+        codecs = {name: codec for name, each in model.named_parameters() if each.ndim > 1}
         return model, hvd.DistributedOptimizer(
-            optimizer, model.named_parameters(), codec, overlap_forward=model if overlap else None
+            optimizer,
+            model.named_parameters(),
+            codecs.get,
+            overlap_forward=model if overlap else None,
         )
 
     name = "gradwire" + ", overlap" * overlap + f", {codec}" * (codec != "none")
