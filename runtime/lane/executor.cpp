@@ -27,10 +27,11 @@ Executor::Executor(ServiceHost& host, Fabric& fabric, CompressionState& residual
 
 void Executor::fill(Ballot& ballot, int steps) {
   // A ballot queues behind the slices in flight at each hop. This much slack keeps the link busy
-  // meanwhile; more would only put slices ahead of whatever the round brings.
+  // meanwhile; more would only put slices ahead of whatever the round brings. Beyond two hops it is
+  // quicker to let the queues drain, after which a hop takes only its latency.
   const std::size_t window_slices = divide_up(pacer_.window_bytes(), pacer_.slice_bytes());
   ballot.position =
-      schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(steps), 3));
+      schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(std::min(steps, 2)), 3));
   ballot.slice_bytes = pacer_.slice_bytes();
 }
 

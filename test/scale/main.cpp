@@ -41,6 +41,7 @@ struct Study {
   std::size_t bytes = std::size_t{64} << 20;
   std::string profile = "resnet50";
   double elements = bench::kStandardElements;
+  int most_ranks_in_step = 128;
 
   void declare(bench::Flags& flags) {
     flags.custom("ranks", "the sizes of the jobs", "8,32,128,512",
@@ -52,6 +53,8 @@ struct Study {
     flags.bytes("bytes,b", "the size of the large allreduce", bytes);
     flags.text("profile", "vgg19, resnet50, gpt2 or a CSV file", profile);
     flags.number("elements", "the size that the model is scaled to; 0 keeps its own", elements);
+    flags.integer("most-ranks-in-step", "larger jobs skip the step, whose fused slices take memory",
+                  most_ranks_in_step, 0);
   }
 
   void check() const {
@@ -83,7 +86,8 @@ struct Study {
     // As in the standard replay, the model computes for as long as its gradients need on the link.
     const bench::Model model = bench::scale_profile(
         tensors, elements, job.seconds_per_element() * static_cast<double>(model_size));
-    const Cost step = twice([&] { return job.step(model); });
+    std::optional<double> step_seconds;
+    if (size <= most_ranks_in_step) step_seconds = twice([&] { return job.step(model); }).seconds;
     const double ideal = ideal_step_seconds(model, job.seconds_per_element(), /*overlap=*/true);
     return {
         {"ranks", "ranks", "", static_cast<double>(size), 0, 5},
@@ -95,9 +99,9 @@ struct Study {
         {"large_ms", "large", "ms", large.seconds * 1e3, 2, 7},
         {"over_bound_percent", "over", "%", (large.seconds / bound - 1) * 100, 1, 6},
         {"large_messages", "msgs", "", large.messages, 0, 6},
-        {"step_ms", "step", "ms", step.seconds * 1e3, 2, 7},
-        {"over_ideal_percent", "over", "%", (step.seconds / ideal - 1) * 100, 1, 6},
-        {"step_negotiation_bytes", "ballots", "B", step.negotiation_bytes, 0, 7},
+        {"step_ms", "step", "ms", bench::scaled(step_seconds, 1e3), 2, 7},
+        {"over_ideal_percent", "over", "%",
+         step_seconds ? std::optional((*step_seconds / ideal - 1) * 100) : std::nullopt, 1, 6},
     };
   }
 };
