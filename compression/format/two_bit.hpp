@@ -22,7 +22,9 @@ inline constexpr std::uint64_t kMaxSummedRanks = (1 << 24) - 1;
 
 /// The planes that a sum over `ranks` needs: 2 for one rank, 3 up to three, 4 up to seven.
 constexpr std::size_t plane_count(std::uint64_t ranks) {
-  return ranks == 0 ? 0 : static_cast<std::size_t>(std::bit_width(ranks)) + 1;
+  std::size_t planes = ranks == 0 ? 0 : 1;
+  for (; ranks != 0; ranks >>= 1) ++planes;  // std::bit_width has no form for the device
+  return planes;
 }
 
 inline constexpr std::size_t kMaxPlanes = plane_count(kMaxSummedRanks);
