@@ -4,6 +4,7 @@ gradwire_layer(gradwire_collectives
   SOURCES
     algorithms/allreduce.cpp
     algorithms/coded_summands.cpp
+    algorithms/collective.cpp
     algorithms/dense_summands.cpp
     algorithms/movement.cpp
     algorithms/patterns.cpp

@@ -46,6 +46,11 @@ class Exchange {
   [[nodiscard]] Fabric& fabric() const { return fabric_; }
   [[nodiscard]] Traffic& traffic() { return traffic_; }
 
+  /// The shared window and the library's allreduce need every rank to start its slices in order. A
+  /// slice that may wait for something else first gives both up, on every rank.
+  void give_up_turn() { in_turn_ = false; }
+  [[nodiscard]] bool is_in_turn() const { return in_turn_; }
+
   /// Memory that lasts as long as the exchange.
   Bytes scratch(std::size_t bytes);
   /// `bytes` itself if it is `owned`, else a copy.
@@ -99,6 +104,7 @@ class Exchange {
 
   Fabric& fabric_;
   std::uint64_t position_;
+  bool in_turn_ = true;
   Pending pending_;
   Traffic traffic_;
   std::vector<BufferPool::Buffer> buffers_;

@@ -9,9 +9,11 @@ gradwire_layer(gradwire_runtime
     connection.cpp
     coordinator.cpp
     driver.cpp
+    lane/arrivals.cpp
     lane/executor.cpp
     lane/lane.cpp
     lane/work.cpp
+    lane/work_on_device.cpp
     log.cpp
     negotiation/ballot.cpp
     negotiation/descriptor.cpp
@@ -21,6 +23,6 @@ gradwire_layer(gradwire_runtime
     timeline/timeline.cpp
     timeline/trace_file.cpp
     watchdog.cpp
-  USES gradwire_collectives gradwire_scheduler nlohmann_json::nlohmann_json spdlog::spdlog)
+  USES gradwire_device gradwire_scheduler nlohmann_json::nlohmann_json spdlog::spdlog)
 set_property(SOURCE api/runtime.cpp connection.cpp
   PROPERTY COMPILE_DEFINITIONS GRADWIRE_VERSION="${PROJECT_VERSION}")

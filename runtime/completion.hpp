@@ -20,6 +20,9 @@ class Completion {
 
   TensorView result;
   std::vector<std::int64_t> received_splits;
+  /// Set, with `result`, once all work is queued on a GPU: it makes a stream wait for that work.
+  /// Until done(), read both under the coordinator's lock.
+  std::function<void(void* stream)> hold_up;
 
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   [[nodiscard]] const std::exception_ptr& error() const { return error_; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "collectives/device/link.hpp"
 #include "runtime/lane/lane.hpp"
 #include "runtime/timeline/timeline.hpp"
 
@@ -14,6 +15,7 @@ Coordinator::Coordinator(Transport& transport, Placement placement, Settings set
       topology_(placement_.host_ids, transport.rank()),
       settings_(std::move(settings)),
       log_(std::move(log)),
+      gpu_(settings_.timeout),
       watchdog_(*this, settings_, log_),
       deliver_([this](int source, ConstBytes message) { deliver(source, message); }) {
   stats_.times_last.resize(placement_.host_ids.size());
@@ -36,8 +38,13 @@ std::shared_ptr<Lane> Coordinator::open_lane(Channel channel, std::vector<int> r
   for (const int member : ranks) host_ids.push_back(topology_.host_of(member));
   const auto position = std::find(ranks.begin(), ranks.end(), rank()) - ranks.begin();
   const Topology placement(host_ids, static_cast<int>(position));
+  auto link = std::make_shared<gpu::Link>(
+      gpu_, settings_.gpu_route, [this, position](const std::string& status, bool is_fallback) {
+        log_(is_fallback && position == 0 ? Severity::kWarning : Severity::kInfo,
+             "the route of GPU tensors: " + status);
+      });
   auto lane = std::make_shared<Lane>(
-      *this, channel,
+      *this, channel, std::move(link),
       std::make_unique<Fabric>(transport_, std::move(ranks), placement, tag_block * kTagsPerGroup));
   // The library reduces over the whole communicator only.
   lane->rules().allreduce_by_library = settings_.allreduce_by_library && channel == kJobChannel;
@@ -151,6 +158,8 @@ void Coordinator::fail(const std::exception_ptr& error) {
   failure_ = error;
   ++completions_;
   log_(Severity::kError, message_of(error));
+  // Callers may free their tensors as soon as their operations have ended.
+  if (!gpu_.abort()) log_(Severity::kError, "the GPU may still be running gradwire's work");
   // The timeline comes last, so that it has the operations which the others end now.
   Service* const trace = timeline();
   for (const auto& [channel, service] : services_) {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "collectives/device/port.hpp"
 #include "collectives/topology.hpp"
 #include "collectives/transport/transport.hpp"
 #include "runtime/watchdog.hpp"
@@ -75,6 +76,7 @@ class Coordinator final : public ServiceHost {
   void post(int peer, WireWriter message) override;
   void finish(Completion& completion, std::exception_ptr error) override;
   Stats& stats() override { return stats_; }
+  gpu::Port& gpu() override { return gpu_; }
   Timeline* timeline() override;
 
  private:
@@ -86,6 +88,7 @@ class Coordinator final : public ServiceHost {
   Topology topology_;
   Settings settings_;
   Log log_;
+  gpu::Port gpu_;
   Watchdog watchdog_;
   Transport::Deliver deliver_;
 

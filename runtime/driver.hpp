@@ -48,6 +48,7 @@ class Driver {
   /// Fixed after start-up.
   [[nodiscard]] const Connection& connection() const { return state_->connection; }
   [[nodiscard]] const Topology& topology() const { return state_->coordinator.topology(); }
+  [[nodiscard]] gpu::Port& gpu() const { return state_->coordinator.gpu(); }
 
  private:
   // Leaked after a failure, for the sake of transfers that could not be cancelled.

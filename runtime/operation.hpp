@@ -8,18 +8,28 @@
 #include "common/time.hpp"
 #include "runtime/completion.hpp"
 #include "runtime/negotiation/descriptor.hpp"
+#include "runtime/profiler_range.hpp"
 
 namespace gradwire {
+
+namespace gpu {
+class Readiness;
+}
 
 struct Operation : Completion {
   /// Empty for an unnamed operation, until the negotiator numbers it.
   std::string name;
   Descriptor descriptor;
-  /// Contiguous. It is the output too, or lies apart from it.
+  /// Contiguous, and the output too or apart from it, unless it `needs_dense_copy`.
   TensorView input;
+  /// On a GPU the copy has to wait until the tensor has been computed.
+  bool needs_dense_copy = false;
+  /// Set for tensors on a GPU, until their streams have got to them.
+  std::shared_ptr<gpu::Readiness> readiness;
   /// The caller's output, of any strides.
   std::optional<TensorView> out;
   std::uint64_t order = 0;
+  ProfilerRange stage;
 
   TimePoint submitted_at{};
   /// When the round that settled it began and ended, and its first slice was issued and then had

@@ -22,6 +22,9 @@
 namespace gradwire {
 
 class Timeline;
+namespace gpu {
+class Port;
+}
 
 using Channel = std::uint64_t;
 
@@ -40,6 +43,9 @@ struct Attention {
     nap = std::min(nap, other.nap);
   }
 };
+
+/// Nothing wakes the coordinator when a GPU gets somewhere, so it naps no longer than this.
+inline constexpr Duration kNapOnDevice = std::chrono::microseconds(100);
 
 /// The coordinator, as a service sees it. Ranks are those of the whole job.
 class ServiceHost {
@@ -70,6 +76,9 @@ class ServiceHost {
 
   /// For the counters of compression and operations. The transport counts the bytes sent.
   virtual Stats& stats() = 0;
+
+  /// The one member that any thread may use.
+  virtual gpu::Port& gpu() = 0;
 
   /// Null unless a trace is being written.
   virtual Timeline* timeline() { return nullptr; }

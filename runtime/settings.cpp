@@ -20,6 +20,8 @@ using Field = std::optional<T> Options::*;
 
 constexpr std::array<std::string_view, 2> kSchedules = {"priority", "fifo"};
 constexpr std::array<std::string_view, 2> kAlgorithms = {"auto", "mpi"};
+// In the order of gpu::Route.
+constexpr std::array<std::string_view, 3> kRoutes = {"auto", "nccl", "staged"};
 constexpr std::array<std::string_view, 6> kLevels = {"trace",   "debug", "info",
                                                      "warning", "error", "off"};
 // No and yes, by turns.
@@ -38,13 +40,14 @@ struct Setting {
   std::span<const std::string_view> choices{};
 };
 
-const std::array<Setting, 10> kSettings = {{
+const std::array<Setting, 11> kSettings = {{
     {"slice_bytes", &Options::slice_bytes, "auto", true, 64},
     {"fusion_bytes", &Options::fusion_bytes, "auto", true},
     {"window_bytes", &Options::window_bytes, "auto", true, 1},
     {"schedule", &Options::schedule, "priority", true, 0, kSchedules},
     {"algorithm", &Options::algorithm, "auto", true, 0, kAlgorithms},
     {"shared_memory", &Options::shared_memory, "true", true},
+    {"gpu_route", &Options::gpu_route, "auto", true, 0, kRoutes},
     {"stall_warning_seconds", &Options::stall_warning_seconds, "60", false},
     {"timeout_seconds", &Options::timeout_seconds, "1800", false},
     {"timeline", &Options::timeline, "", true},
@@ -196,6 +199,8 @@ Settings to_settings(const SettingTexts& texts) {
           .policy = options.schedule == "fifo" ? Policy::kFifo : Policy::kPriority,
           .allreduce_by_library = options.algorithm == "mpi",
           .shared_memory = options.shared_memory.value(),
+          .gpu_route =
+              static_cast<gpu::Route>(parse_choice("value", options.gpu_route.value(), kRoutes)),
           .stall_warning = from_seconds(options.stall_warning_seconds.value()),
           .timeout = from_seconds(options.timeout_seconds.value()),
           .timeline = options.timeline.value(),

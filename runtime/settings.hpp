@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "collectives/device/route.hpp"
 #include "common/time.hpp"
 #include "gradwire/options.hpp"
 #include "scheduler/pacer.hpp"
@@ -16,6 +17,7 @@ struct Settings {
   Policy policy = Policy::kPriority;
   bool allreduce_by_library = false;
   bool shared_memory = true;
+  gpu::Route gpu_route = gpu::Route::kAuto;
   /// Zero means never.
   Duration stall_warning = std::chrono::seconds(60);
   Duration timeout = std::chrono::seconds(1800);

@@ -36,6 +36,7 @@ SliceQueue::Arrival SliceQueue::next_arrival() const {
 
 std::size_t SliceQueue::next_bytes(SliceLimits limits) const {
   const Entry& entry = entries_.at(next_arrival());
+  limits = entry.job.limits.value_or(limits);
   const std::uint64_t units = std::min(entry.left(), units_within(entry.job, limits.slice_bytes));
   return divide_up(units * entry.job.unit_bits, 8);
 }
@@ -44,6 +45,7 @@ Slice SliceQueue::pop(SliceLimits limits) {
   const Arrival arrival = next_arrival();
   slices_since_oldest_ = arrival == entries_.begin()->first ? 0 : slices_since_oldest_ + 1;
   const Entry entry = entries_.at(arrival);
+  limits = entry.job.limits.value_or(limits);
   const std::uint64_t units = std::min(entry.left(), units_within(entry.job, limits.slice_bytes));
 
   Slice slice;

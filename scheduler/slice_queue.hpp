@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -16,6 +17,11 @@ using JobId = std::uint64_t;
 
 /// Jobs may share a slice if their keys are equal and not all zero.
 using FusionKey = std::array<std::uint64_t, 4>;
+
+struct SliceLimits {
+  std::size_t slice_bytes = 0;
+  std::size_t fusion_bytes = 0;
+};
 
 /// A run of units, usually a tensor's elements, to be sent.
 struct Job {
@@ -28,6 +34,8 @@ struct Job {
   /// The most units that one slice may hold, whatever the slice size.
   std::uint64_t max_units = UINT64_MAX;
   FusionKey fusion_key{};
+  /// Replaces the limits that pop is given.
+  std::optional<SliceLimits> limits{};
 };
 
 struct Piece {
@@ -42,11 +50,6 @@ struct Slice {
   /// The expected cost of sending it.
   std::size_t bytes = 0;
   bool operator==(const Slice&) const = default;
-};
-
-struct SliceLimits {
-  std::size_t slice_bytes = 0;
-  std::size_t fusion_bytes = 0;
 };
 
 enum class Policy : std::uint8_t { kPriority, kFifo };

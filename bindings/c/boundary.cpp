@@ -117,7 +117,9 @@ TensorView view_from(const gw_tensor* tensor, std::string_view what) {
   TensorView view{.data = given.data,
                   .dtype = dtype_from(given.dtype),
                   .shape = Shape(given.shape, given.shape + given.ndim),
-                  .device = {static_cast<DeviceKind>(given.device_kind), given.device_index}};
+                  .device = {static_cast<DeviceKind>(given.device_kind), given.device_index},
+                  .stream = given.stream,
+                  .event = given.event};
   if (given.strides != nullptr) view.strides.assign(given.strides, given.strides + given.ndim);
   if (given.retain != nullptr) {
     given.retain(given.owner);
@@ -140,6 +142,7 @@ gw_tensor describe(const TensorView& view) {
   if (!view.strides.empty()) tensor.strides = view.strides.data();
   tensor.device_kind = static_cast<std::int32_t>(view.device.kind);
   tensor.device_index = view.device.index;
+  tensor.stream = view.stream;
   return tensor;
 }
 

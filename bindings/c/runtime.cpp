@@ -122,6 +122,10 @@ gw_status gw_handle_wait(const gw_handle* handle) {
   return guarded([&] { not_null(handle, "handle")->handle.wait(); });
 }
 
+gw_status gw_handle_wait_on(const gw_handle* handle, void* stream) {
+  return guarded([&] { not_null(handle, "handle")->handle.wait_on(stream); });
+}
+
 gw_status gw_handle_test(const gw_handle* handle, int* done) {
   return guarded([&] { *not_null(done, "done") = not_null(handle, "handle")->handle.done(); });
 }

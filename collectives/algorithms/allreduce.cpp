@@ -67,15 +67,15 @@ Task allreduce_by_messages(Exchange& exchange, Reduction reduction, DenseRun run
 
 Task allreduce_run(Exchange& exchange, const Reduction& reduction, DenseRun run, bool by_library) {
   // Open MPI 4's vector code saturates narrower integers, where every other path wraps.
-  if (by_library && size_of(reduction.partial_type()) >= 4) {
+  if (by_library && exchange.is_in_turn() && size_of(reduction.partial_type()) >= 4) {
     return allreduce_by_library(exchange, reduction, run);
   }
   const Fabric& fabric = exchange.fabric();
   const bool one_hop = prefers_one_hop(fabric.placement, run.count * size_of(reduction.dtype));
-  if (fabric.window && (fabric.placement.hosts() == 1 || !one_hop)) {
+  if (fabric.window && exchange.is_in_turn() && (fabric.placement.hosts() == 1 || !one_hop)) {
     return allreduce_shared(exchange, reduction, run);
   }
-  if (fabric.tiers.two_level() && !fabric.windows_in_use && !one_hop) {
+  if (fabric.tiers.two_level() && !(fabric.windows_in_use && exchange.is_in_turn()) && !one_hop) {
     return allreduce_tiered(exchange, reduction, run);
   }
   return allreduce_by_messages(exchange, reduction, run, one_hop);
@@ -117,13 +117,16 @@ Task allreduce_dense(Exchange& exchange, Reduction reduction, std::vector<DenseR
   return allreduce_packed(exchange, reduction, std::move(runs), by_library);
 }
 
+int coded_parts(const Topology& placement, std::size_t typical_bytes) {
+  // For two ranks a codec's own blocks are never larger than half a sum each way.
+  return placement.size() == 2 || prefers_one_hop(placement, typical_bytes) ? 1 : placement.size();
+}
+
 Task allreduce_coded(Exchange& exchange, CodedReduction reduction, std::vector<CodedRun> runs,
                      std::size_t typical_bytes) {
-  const Topology& placement = exchange.fabric().placement;
-  // For two ranks a codec's own blocks are never larger than half a sum each way.
-  const bool one_hop = placement.size() == 2 || prefers_one_hop(placement, typical_bytes);
-  CodedSummands summands(exchange, reduction, runs, one_hop ? 1 : placement.size());
-  Task task = one_hop ? swap_whole(exchange, summands) : reduce_and_spread(exchange, summands);
+  const int parts = coded_parts(exchange.fabric().placement, typical_bytes);
+  CodedSummands summands(exchange, reduction, runs, parts);
+  Task task = parts == 1 ? swap_whole(exchange, summands) : reduce_and_spread(exchange, summands);
   co_await task;
 }
 

@@ -18,4 +18,7 @@ Task allreduce_dense(Exchange& exchange, Reduction reduction, std::vector<DenseR
 Task allreduce_coded(Exchange& exchange, CodedReduction reduction, std::vector<CodedRun> runs,
                      std::size_t typical_bytes);
 
+/// The number of parts that allreduce_coded cuts such a slice into.
+int coded_parts(const Topology& placement, std::size_t typical_bytes);
+
 }  // namespace gradwire

@@ -26,27 +26,34 @@ void read_lists(std::span<const CodedRun> runs, Summands::Blocks lists, Visit vi
 
 }  // namespace
 
-CodedSummands::CodedSummands(Exchange& exchange, const CodedReduction& reduction,
-                             std::span<const CodedRun> runs, int parts)
-    : exchange_(exchange), reduction_(reduction), parts_(static_cast<std::size_t>(parts)) {
+std::vector<std::vector<CodedRun>> cut_into_parts(std::span<const CodedRun> runs, int parts,
+                                                  DType dtype) {
   std::size_t total = 0;
   for (const CodedRun& run : runs) total += run.range.count;
 
+  std::vector<std::vector<CodedRun>> cut(static_cast<std::size_t>(parts));
   int part = 0;
   std::size_t position = 0;
-  for (CodedRun rest : runs) {
-    while (rest.range.count > 0) {
+  for (std::size_t origin = 0; origin < runs.size(); ++origin) {
+    for (CodedRun rest = runs[origin]; rest.range.count > 0;) {
       while (part_of(total, parts, part).end() <= position) ++part;
       const std::size_t count =
           std::min(rest.range.count, part_of(total, parts, part).end() - position);
-      parts_[static_cast<std::size_t>(part)].push_back(
-          {rest.encoder, {rest.range.offset, count}, rest.output});
+      cut[static_cast<std::size_t>(part)].push_back(
+          {rest.encoder, {rest.range.offset, count}, rest.output, origin});
       position += count;
       rest.range = {rest.range.offset + count, rest.range.count - count};
-      if (rest.output != nullptr) rest.output += count * size_of(reduction_.dtype);
+      if (rest.output != nullptr) rest.output += count * size_of(dtype);
     }
   }
+  return cut;
 }
+
+CodedSummands::CodedSummands(Exchange& exchange, const CodedReduction& reduction,
+                             std::span<const CodedRun> runs, int parts)
+    : exchange_(exchange),
+      reduction_(reduction),
+      parts_(cut_into_parts(runs, parts, reduction.dtype)) {}
 
 Bytes CodedSummands::room_for(int part, Level level) {
   const int ranks = level == Level::kRank ? 1 : exchange_.fabric().route.size();

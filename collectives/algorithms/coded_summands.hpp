@@ -19,7 +19,13 @@ struct CodedRun {
   Range range;
   /// Where the run's first element goes.
   std::byte* output = nullptr;
+  /// In a part: the index of the slice's run that it was cut from.
+  std::size_t origin = 0;
 };
+
+/// Cuts `runs` of `dtype`, laid end to end, into `parts` parts.
+std::vector<std::vector<CodedRun>> cut_into_parts(std::span<const CodedRun> runs, int parts,
+                                                  DType dtype);
 
 struct CodedReduction {
   const Codec* codec = nullptr;
@@ -29,7 +35,6 @@ struct CodedReduction {
 
 class CodedSummands final : public Summands {
  public:
-  /// Cuts `runs`, laid end to end, into `parts` parts.
   CodedSummands(Exchange& exchange, const CodedReduction& reduction, std::span<const CodedRun> runs,
                 int parts);
 

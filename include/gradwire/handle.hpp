@@ -28,6 +28,11 @@ class Handle {
   /// timeout bounds the wait.
   TensorView wait() const;  // NOLINT(modernize-use-nodiscard): in-place callers need no result
 
+  /// Like wait(), but returns as soon as all of the operation's work is queued on the GPU, having
+  /// made the cudaStream_t `stream` wait for that work. Only that stream may then use the output.
+  /// An error that comes later is thrown by wait(), and by every later call on the runtime.
+  TensorView wait_on(void* stream) const;  // NOLINT(modernize-use-nodiscard): as wait
+
   /// Blocks for at most `limit`, and returns done(). Does not throw the operation's error.
   [[nodiscard]] bool wait_for(std::chrono::nanoseconds limit) const;
 

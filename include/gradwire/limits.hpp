@@ -8,5 +8,6 @@ namespace gradwire {
 inline constexpr std::size_t kMaxNameBytes = 4096;
 inline constexpr std::size_t kMaxDimensions = 64;
 inline constexpr std::size_t kMaxPendingOperations = std::size_t{1} << 20;
+inline constexpr std::size_t kMaxTopKElementsOnGpu = std::size_t{1} << 33;
 
 }  // namespace gradwire

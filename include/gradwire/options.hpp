@@ -23,6 +23,9 @@ struct Options {
   std::optional<std::string> algorithm{};
   /// Whether the ranks of a host reduce through shared memory (the default).
   std::optional<bool> shared_memory{};
+  /// How GPU tensors travel: "nccl", "staged" through the host and MPI, or "auto" (the default) for
+  /// NCCL wherever it can be used.
+  std::optional<std::string> gpu_route{};
   /// 60 by default; 0 for never.
   std::optional<double> stall_warning_seconds{};
   /// 1800 by default; 0 for never.

@@ -70,7 +70,8 @@ struct TableOptions {
 struct AccessOptions {
   /// Higher goes first. One key's pushes and pulls keep their order whatever their priorities.
   int priority = 0;
-  /// Receives what is pulled, and may be the gradient of a pushpull. Allocated if unset.
+  /// Receives what is pulled, and may be the gradient of a pushpull. If unset, it is allocated
+  /// where the gradient or the row ids are: on the host or on the GPU.
   std::optional<TensorView> out{};
   /// For a dense push: replaces the codec that set_gradient_compression chose.
   std::optional<Compression> compression{};

@@ -42,6 +42,12 @@ struct TensorView {
   ///
   /// Any thread may drop the last reference, so a deleter must not block or call gradwire.
   std::shared_ptr<void> owner{};
+  /// On a GPU: the cudaStream_t that computes or uses the tensor; null is the default stream. An
+  /// operation waits for what that stream has got by the time of the call. A result that gradwire
+  /// allocates belongs to its input's stream, which must outlive it.
+  void* stream = nullptr;
+  /// A recorded cudaEvent_t to wait for instead. Keep it, as it is, until the operation ends.
+  void* event = nullptr;
 
   [[nodiscard]] std::size_t count() const;
   [[nodiscard]] std::size_t bytes() const { return count() * size_of(dtype); }

@@ -33,6 +33,7 @@ Lane& Group::lane() const {
 Handle Group::submit(std::shared_ptr<Operation> operation, bool will_wait) {
   driver_->require_running();
   PendingNames& names = lane().names();
+  await_streams(*operation, driver_->gpu());
   names.claim(operation->name);
   try {
     driver_->enqueue([lane = lane_, operation] { lane->submit(operation); }, !will_wait);

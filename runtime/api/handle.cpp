@@ -21,6 +21,20 @@ TensorView Handle::wait() const {
   return completion_->result;
 }
 
+TensorView Handle::wait_on(void* stream) const {
+  std::function<void(void*)> hold_up;
+  TensorView result;
+  const auto is_queued = [&] {
+    hold_up = completion_->hold_up;
+    if (hold_up) result = completion_->result;
+    return done() || hold_up;
+  };
+  if (!done()) driver_->wait(is_queued);
+  if (done()) return wait();
+  hold_up(stream);
+  return result;
+}
+
 std::vector<std::int64_t> Handle::received_splits() const {
   wait();
   return completion_->received_splits;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "collectives/device/context.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/limits.hpp"
 
@@ -16,15 +17,17 @@ template <class... Args>
   throw InvalidArgument(fmt::format(format, std::forward<Args>(args)...));
 }
 
-void check_tensor(const TensorView& tensor) {
-  validate(tensor);
-  if (tensor.device.kind != DeviceKind::kHost) {
-    refuse("the tensor is on a GPU, and this build of gradwire has no CUDA: copy it to the host");
-  }
+std::string place_of(const TensorView& tensor) {
+  if (tensor.device.kind == DeviceKind::kHost) return "the host";
+  return fmt::format("GPU {}", tensor.device.index);
 }
 
-void check_output(const TensorView& out, DType dtype) {
-  check_tensor(out);
+void check_output(const TensorView& out, const TensorView& input) {
+  const DType dtype = input.dtype;
+  validate(out);
+  if (place_of(out) != place_of(input)) {
+    refuse("the output is on {}, but the input is on {}", place_of(out), place_of(input));
+  }
   if (out.read_only) refuse("the output is read-only");
   if (out.dtype != dtype) {
     refuse("the output is {}, but the input is {}", to_string(out.dtype), to_string(dtype));
@@ -72,14 +75,16 @@ Request make_request(OpKind kind, TensorView input, Options& options, Describe d
                            .shape = tensor.shape,
                            .priority = options.priority};
   try {
-    check_tensor(tensor);
-    if (operation->out) check_output(*operation->out, tensor.dtype);
+    validate(tensor);
+    if (operation->out) check_output(*operation->out, tensor);
     describe(*operation);
   } catch (const InvalidArgument& error) {
     if (operation->name.empty()) throw;
     refuse("{}: {}", quote_name(operation->name), error.what());
   }
-  if (!tensor.is_contiguous() || output_clobbers_input(*operation)) {
+  operation->needs_dense_copy = !tensor.is_contiguous() || output_clobbers_input(*operation);
+  if (operation->needs_dense_copy && tensor.device.kind == DeviceKind::kHost) {
+    operation->needs_dense_copy = false;
     TensorView dense = allocate(tensor.dtype, tensor.shape);
     copy(tensor, dense);
     tensor = std::move(dense);
@@ -120,6 +125,10 @@ void describe_compression(Operation& operation, const Compression& compression) 
         "compression {} keeps a residual under the tensor's name: give it a name, or set "
         "error_feedback to false",
         to_string(compression));
+  }
+  if (compression.kind == CodecKind::kTopK && descriptor.device != DeviceKind::kHost &&
+      operation.input.count() > kMaxTopKElementsOnGpu) {
+    refuse("top-k on a GPU takes at most {} elements: split the tensor", kMaxTopKElementsOnGpu);
   }
   descriptor.compression = compression;
 }
@@ -178,6 +187,13 @@ Request request_alltoall(TensorView input, std::vector<std::int64_t> splits, int
     }
     operation.descriptor.splits = std::move(splits);
   });
+}
+
+void await_streams(Operation& operation, gpu::Port& port) {
+  if (operation.descriptor.device == DeviceKind::kHost) return;
+  operation.readiness =
+      std::make_shared<gpu::Readiness>(port.bind(operation.input.device.index), &operation.input,
+                                       operation.out ? &*operation.out : nullptr);
 }
 
 Request request_barrier() { return std::make_shared<Operation>(); }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "collectives/device/port.hpp"
 #include "gradwire/group.hpp"
 #include "runtime/operation.hpp"
 
@@ -19,5 +20,8 @@ Request request_reduce_scatter(TensorView input, int rank, int size, ReduceOptio
 Request request_alltoall(TensorView input, std::vector<std::int64_t> splits, int size,
                          OpOptions options);
 Request request_barrier();
+
+/// Call it on the submitting thread: it notes how far the streams of GPU tensors have got.
+void await_streams(Operation& operation, gpu::Port& port);
 
 }  // namespace gradwire

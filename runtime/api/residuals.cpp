@@ -7,6 +7,7 @@
 #include <cstring>
 #include <utility>
 
+#include "collectives/device/residual.hpp"
 #include "gradwire/group.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/lane/lane.hpp"
@@ -85,7 +86,9 @@ CompressionState Group::compression_state(const Names& names) const {
   CompressionState state;
   driver_->with_coordinator([&](Coordinator&) {
     for (const std::string& name : select_idle(lane(), names)) {
-      state[name] = lane().residuals().at(name);
+      const TensorView residual = gpu::on_host(lane().residuals().at(name).value(), driver_->gpu());
+      const auto values = residual.values<const float>();
+      state[name].assign(values.begin(), values.end());
     }
   });
   return state;
@@ -99,7 +102,10 @@ void Group::load_compression_state(CompressionState state) {
   }
   driver_->with_coordinator([&](Coordinator&) {
     for (const auto& [name, residual] : state) require_idle(lane(), name);
-    for (auto& [name, residual] : state) lane().residuals()[name] = std::move(residual);
+    for (auto& [name, residual] : state) {
+      const auto values = std::make_shared<std::vector<float>>(std::move(residual));
+      lane().residuals()[name].emplace(view(*values)).owner = values;
+    }
   });
 }
 

@@ -8,6 +8,8 @@
 #include <numeric>
 #include <utility>
 
+#include "collectives/device/cuda.hpp"
+#include "collectives/device/link.hpp"
 #include "collectives/shm/shared_memory.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/lane/lane.hpp"
@@ -196,14 +198,18 @@ Stats Runtime::stats() const {
 
 Info Runtime::info() const {
   const Connection& connection = driver_->connection();
+  const gpu::CudaStatus cuda = gpu::cuda_status();
+  std::string gpu_route;
+  driver_->with_coordinator([&](Coordinator&) { gpu_route = lane().link().status(); });
   return {.version = GRADWIRE_VERSION,
           .mpi_library = mpi_process::library_version(),
           .simd = std::string(simd_level()),
           .hosts = connection.host_names,
           .backends = {{"mpi", "in use"},
                        {"shared memory", shared_memory_status_},
-                       {"cuda", "not built"},
-                       {"nccl", "not built"}},
+                       {"cuda", cuda.cuda},
+                       {"nccl", cuda.nccl},
+                       {"gpu route", gpu_route}},
           .settings = with_defaults(connection.setting_texts)};
 }
 

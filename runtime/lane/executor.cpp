@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "collectives/device/link.hpp"
 #include "runtime/timeline/timeline.hpp"
 
 namespace gradwire {
@@ -15,15 +16,14 @@ JobShape shape_of(const Topology& placement, Duration latency) {
 
 }  // namespace
 
-Executor::Executor(ServiceHost& host, Fabric& fabric, CompressionState& residuals,
-                   const WorkRules& rules, OnEnd on_end)
+Executor::Executor(ServiceHost& host, Fabric& fabric, WorkPlace& place, OnEnd on_end)
     : host_(host),
       fabric_(fabric),
-      residuals_(residuals),
-      rules_(rules),
+      place_(place),
       on_end_(std::move(on_end)),
       schedule_(host.policy()),
-      pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()) {}
+      pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()),
+      nccl_pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()) {}
 
 void Executor::fill(Ballot& ballot, int steps) {
   // A ballot queues behind the slices in flight at each hop. This much slack keeps the link busy
@@ -33,16 +33,18 @@ void Executor::fill(Ballot& ballot, int steps) {
   ballot.position =
       schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(std::min(steps, 2)), 3));
   ballot.slice_bytes = pacer_.slice_bytes();
+  if (place_.link.uses_nccl()) ballot.nccl_slice_bytes = nccl_pacer_.slice_bytes();
 }
 
 void Executor::admit(const Ballot& merged, std::vector<Agreement>&& agreed) {
   if (idle()) last_progress_ = host_.now();
+  std::optional<SliceLimits> nccl_limits;
+  if (merged.nccl_slice_bytes > 0) nccl_limits = pacer_.limits(merged.nccl_slice_bytes);
   std::vector<Job> jobs;
   jobs.reserve(agreed.size());
   for (Agreement& agreement : agreed) {
     const JobId id = jobs_++;
-    const auto placed = works_.try_emplace(id, std::move(agreement), fabric_.placement.rank(),
-                                           fabric_.placement.size(), residuals_, rules_);
+    const auto placed = works_.try_emplace(id, std::move(agreement), place_, nccl_limits);
     jobs.push_back(placed.first->second.job(id));
   }
   schedule_.admit(merged.position, std::move(jobs), pacer_.limits(merged.slice_bytes));
@@ -50,13 +52,40 @@ void Executor::admit(const Ballot& merged, std::vector<Agreement>&& agreed) {
 
 bool Executor::has_room() const {
   if (in_flight_.size() >= kMaxSlicesInFlight) return false;
+  if (!nccl_pacer_.has_room(nccl_slices_in_flight_, nccl_bytes_in_flight_)) return false;
   // The margin lets a small, urgent slice into a window that large ones have filled.
-  const std::size_t next = schedule_.next_bytes();
+  const std::size_t next = std::min(schedule_.next_bytes(), pacer_.slice_bytes());
   const std::size_t margin = next < pacer_.slice_bytes() / 4 ? pacer_.slice_bytes() : 0;
   return in_flight_.empty() || bytes_in_flight_ + next <= pacer_.window_bytes() + margin;
 }
 
+void Executor::enter_window(const Slice& slice) {
+  const Work& work = works_.at(slice.pieces.front().job);
+  if (work.is_on_device()) ++device_slices_in_flight_;
+  if (work.is_cut_for_nccl()) {
+    ++nccl_slices_in_flight_;
+    nccl_bytes_in_flight_ += slice.bytes;
+    return;
+  }
+  bytes_in_flight_ += work.is_on_device() ? slice.bytes / 2 : slice.bytes;
+  pacer_.on_start(host_.now());
+}
+
+void Executor::leave_window(const InFlight& ended, std::size_t link_bytes) {
+  const Slice& slice = ended.slice;
+  const Work& work = works_.at(slice.pieces.front().job);
+  if (work.is_on_device()) --device_slices_in_flight_;
+  if (work.is_cut_for_nccl()) {
+    --nccl_slices_in_flight_;
+    nccl_bytes_in_flight_ -= slice.bytes;
+    return nccl_pacer_.on_finish(ended.issued_at, host_.now(), slice.bytes);
+  }
+  bytes_in_flight_ -= work.is_on_device() ? slice.bytes / 2 : slice.bytes;
+  pacer_.on_finish(host_.now(), link_bytes);
+}
+
 bool Executor::step() {
+  if (device_slices_in_flight_ > 0) place_.link.check();
   bool progressed = false;
   for (std::unique_ptr<InFlight>& place : in_flight_) {
     if (!place || !place->exchange.advance()) continue;
@@ -78,10 +107,10 @@ void Executor::issue() {
   const std::uint64_t position = schedule_.position();
   InFlight& next =
       *in_flight_.emplace_back(std::make_unique<InFlight>(fabric_, position, schedule_.pop()));
-  bytes_in_flight_ += next.slice.bytes;
+  enter_window(next.slice);
   const Timeline* timeline = host_.timeline();
   next.encoded_at = next.issued_at = timeline != nullptr ? timeline->now() : host_.now();
-  pacer_.on_start(host_.now());
+  next.range.enter("slice", {});
   pieces_.clear();
   for (const Piece& piece : next.slice.pieces) {
     pieces_.push_back({&works_.at(piece.job), piece.offset, piece.units});
@@ -96,6 +125,7 @@ void Executor::issue() {
     if (offset > 0 || !work->operation()) continue;
     work->operation()->issued_at = next.issued_at;
     work->operation()->encoded_at = next.encoded_at;
+    work->operation()->stage.enter("in transfer", work->operation()->name);
   }
   if (next.exchange.done()) retire(in_flight_.back());
 }
@@ -116,8 +146,7 @@ void Executor::trace(Timeline& timeline, InFlight& ended) const {
 void Executor::retire(std::unique_ptr<InFlight>& place) {
   const std::unique_ptr<InFlight> ended = std::move(place);
   const Traffic& traffic = ended->exchange.traffic();
-  bytes_in_flight_ -= ended->slice.bytes;
-  pacer_.on_finish(host_.now(), std::max(traffic.link_sent_bytes, traffic.link_received_bytes));
+  leave_window(*ended, std::max(traffic.link_sent_bytes, traffic.link_received_bytes));
 
   if (Timeline* timeline = host_.timeline()) trace(*timeline, *ended);
 
@@ -139,6 +168,7 @@ void Executor::retire(std::unique_ptr<InFlight>& place) {
 
 Attention Executor::attention() const {
   if (idle()) return {};
+  if (device_slices_in_flight_ > 0) return {Attention::kWaiting, kNapOnDevice};
   // A tensor that has the link to itself needs only that the link stay full, not prompt handling.
   const bool alone = works_.size() == 1 && schedule_.ready();
   const Duration nap = pacer_.nap(bytes_in_flight_) * (alone ? 3 : 1);

@@ -13,6 +13,7 @@
 #include "collectives/exchange.hpp"
 #include "runtime/lane/work.hpp"
 #include "runtime/service.hpp"
+#include "scheduler/device_pacer.hpp"
 #include "scheduler/slice_order.hpp"
 
 namespace gradwire {
@@ -22,8 +23,7 @@ class Executor {
   using OnEnd = std::function<void(Operation&, std::exception_ptr)>;
   using OnIssue = std::function<void(std::span<const WorkPiece>)>;
 
-  Executor(ServiceHost& host, Fabric& fabric, CompressionState& residuals, const WorkRules& rules,
-           OnEnd on_end);
+  Executor(ServiceHost& host, Fabric& fabric, WorkPlace& place, OnEnd on_end);
 
   /// Writes this rank's promise and slice size into a ballot for a round of `steps` hops.
   void fill(Ballot& ballot, int steps);
@@ -49,27 +49,35 @@ class Executor {
     Exchange exchange;
     TimePoint issued_at{};
     TimePoint encoded_at{};
+    ProfilerRange range;
   };
 
   [[nodiscard]] bool has_room() const;
   void issue();
+  void enter_window(const Slice& slice);
+  void leave_window(const InFlight& ended, std::size_t link_bytes);
   void trace(Timeline& timeline, InFlight& ended) const;
   void retire(std::unique_ptr<InFlight>& place);
 
   ServiceHost& host_;
   Fabric& fabric_;
-  CompressionState& residuals_;
-  const WorkRules& rules_;
+  WorkPlace& place_;
   OnEnd on_end_;
   OnIssue on_issue_;
 
   SliceOrder schedule_;
   Pacer pacer_;
+  DevicePacer nccl_pacer_;
   std::unordered_map<JobId, Work> works_;
   JobId jobs_ = 0;
   /// From the oldest slice in flight on. Those that have ended out of turn are null.
   std::deque<std::unique_ptr<InFlight>> in_flight_;
+  /// A staged slice counts half, because it spends about half its life on the GPU and the bus.
   std::size_t bytes_in_flight_ = 0;
+  /// Slices that are cut for NCCL have a window of their own.
+  std::size_t nccl_bytes_in_flight_ = 0;
+  std::size_t nccl_slices_in_flight_ = 0;
+  std::size_t device_slices_in_flight_ = 0;
   TimePoint last_progress_{};
   std::vector<WorkPiece> pieces_;
 };

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "collectives/device/link.hpp"
 #include "runtime/timeline/timeline.hpp"
 
 namespace gradwire {
@@ -23,16 +24,19 @@ constexpr std::size_t kMaxLinesInReport = 12;
 
 }  // namespace
 
-Lane::Lane(ServiceHost& host, Channel channel, std::unique_ptr<Fabric> fabric)
+Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
+           std::unique_ptr<Fabric> fabric)
     : host_(host),
       fabric_(std::move(fabric)),
+      link_(std::move(link)),
+      place_{static_cast<std::size_t>(fabric_->placement.rank()), fabric_->job_ranks.size(),
+             host.gpu(), *link_},
       negotiator_(fabric_->job_ranks, fabric_->placement.rank()),
       rounds_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
       stragglers_(fabric_->job_ranks, fabric_->placement.rank()),
-      executor_(host, *fabric_, residuals_, rules_,
-                [this](Operation& operation, std::exception_ptr error) {
-                  end(operation, std::move(error));
-                }) {}
+      executor_(host, *fabric_, place_, [this](Operation& operation, std::exception_ptr error) {
+        end(operation, std::move(error));
+      }) {}
 
 void Lane::trace(Timeline& timeline, const Operation& operation) const {
   const bool encodes = operation.descriptor.compression.enabled();
@@ -48,6 +52,7 @@ void Lane::trace(Timeline& timeline, const Operation& operation) const {
 void Lane::end(Operation& operation, std::exception_ptr error) {
   if (operation.done()) return;
   if (Timeline* timeline = host_.timeline()) trace(*timeline, operation);
+  operation.stage.end();
   operation.input = {};
   operation.out.reset();
   names_.release(operation.name);
@@ -63,8 +68,25 @@ void Lane::submit(const std::shared_ptr<Operation>& operation) {
                  : "this rank has called join, and can submit nothing until that returns"));
   }
   operation->submitted_at = host_.now();
-  if (!error) error = negotiator_.add(operation);
-  if (error) end(*operation, error);
+  if (error) return end(*operation, error);
+  if (!operation->readiness) return negotiate(operation);
+  negotiator_.number(*operation);
+  operation->stage.enter("waiting for its stream", operation->name);
+  arrivals_.add(operation);
+}
+
+void Lane::negotiate(const std::shared_ptr<Operation>& operation) {
+  operation->stage.enter("negotiating", operation->name);
+  if (const auto error = negotiator_.add(operation)) end(*operation, error);
+}
+
+// A join or a leave is held back until all that was submitted before it has been put forward.
+bool Lane::negotiate_arrivals() {
+  const Arrivals::Operations ready = arrivals_.take_ready();
+  for (const auto& operation : ready) negotiate(operation);
+  if (arrivals_.empty() && join_) negotiator_.join();
+  if (arrivals_.empty() && leaving_) negotiator_.leave();
+  return !ready.empty();
 }
 
 void Lane::join(const std::shared_ptr<Completion>& completion) {
@@ -76,7 +98,7 @@ void Lane::join(const std::shared_ptr<Completion>& completion) {
   join_ = completion;
   joined_at_ = host_.now();
   refuse_join_if_ranks_left();
-  if (join_) negotiator_.join();
+  if (join_ && arrivals_.empty()) negotiator_.join();
 }
 
 void Lane::end_join(std::exception_ptr error) {
@@ -91,7 +113,7 @@ void Lane::refuse_join_if_ranks_left() {
 }
 
 void Lane::leave() {
-  if (!std::exchange(leaving_, true)) negotiator_.leave();
+  if (!std::exchange(leaving_, true) && arrivals_.empty()) negotiator_.leave();
 }
 
 bool Lane::finished() const { return everyone_left_ && executor_.idle(); }
@@ -112,7 +134,7 @@ bool Lane::wants_round() const {
 }
 
 bool Lane::step() {
-  bool progressed = false;
+  bool progressed = !arrivals_.empty() && negotiate_arrivals();
   if (wants_round()) {
     Ballot ballot = negotiator_.take_ballot();
     executor_.fill(ballot, rounds_.steps());
@@ -125,7 +147,9 @@ bool Lane::step() {
     conclude_round(*merged);
     progressed = true;
   }
-  return (!executor_.idle() && executor_.step()) || progressed;
+  progressed |= !executor_.idle() && executor_.step();
+  if (finished()) link_->close();
+  return progressed;
 }
 
 void Lane::conclude_round(const Ballot& merged) {
@@ -137,6 +161,7 @@ void Lane::conclude_round(const Ballot& merged) {
     if (!agreement.operation) continue;
     agreement.operation->negotiating_at = round_began_;
     agreement.operation->agreed_at = host_.now();
+    agreement.operation->stage.enter("queued", agreement.operation->name);
   }
   stragglers_.conclude(merged, verdicts.agreed, host_.now(), host_.stats());
   executor_.admit(merged, std::move(verdicts.agreed));
@@ -155,16 +180,19 @@ Attention Lane::attention() const {
     attention.nap = std::min(attention.nap, kNapInRound);
   }
   if (is_busy() || rounds_.active_since()) attention.merge({Attention::kWaiting});
+  if (!arrivals_.empty()) attention.merge({Attention::kWaiting, kNapOnDevice});
   if (rounds_.called_since()) attention.merge({Attention::kIdle, kIdleAnswerDelay});
   return attention;
 }
 
 std::optional<TimePoint> Lane::waiting_since() const {
   const TimePoint never = TimePoint::max();
-  const TimePoint oldest =
+  TimePoint oldest =
       std::min({negotiator_.waiting_since().value_or(never), rounds_.active_since().value_or(never),
                 executor_.waiting_since().value_or(never),
                 join_ ? std::max(joined_at_, host_.last_news()) : never});
+  for (const auto& operation : arrivals_.waiting())
+    oldest = std::min(oldest, operation->submitted_at);
   return oldest == never ? std::nullopt : std::optional(oldest);
 }
 
@@ -177,6 +205,9 @@ std::string Lane::describe_wait() const {
   }
   for (const auto& operation : executor_.operations()) {
     lines.push_back(quote_name(operation->name) + " is in transfer");
+  }
+  for (const auto& operation : arrivals_.waiting()) {
+    lines.push_back(quote_name(operation->name) + " waits for its stream on this rank's GPU");
   }
   for (std::string& line : negotiator_.describe_waiting()) lines.push_back(std::move(line));
   if (lines.empty()) {
@@ -193,6 +224,7 @@ std::string Lane::describe_wait() const {
 // The executor keeps its slices, and through them the tensors that a transfer may still touch.
 void Lane::fail(const std::exception_ptr& error) {
   failure_ = error;
+  for (const auto& operation : std::exchange(arrivals_, {}).waiting()) end(*operation, error);
   for (const auto& operation : negotiator_.abandon()) end(*operation, error);
   for (const auto& operation : executor_.operations()) end(*operation, error);
   end_join(error);

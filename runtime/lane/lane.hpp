@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/lane/arrivals.hpp"
 #include "runtime/lane/executor.hpp"
 #include "runtime/lane/pending_names.hpp"
 #include "runtime/negotiation/negotiator.hpp"
@@ -17,16 +18,18 @@ namespace gradwire {
 
 class Lane final : public Service {
  public:
-  Lane(ServiceHost& host, Channel channel, std::unique_ptr<Fabric> fabric);
+  Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
+       std::unique_ptr<Fabric> fabric);
 
   /// Call these before the first operation, with the same rules on every rank.
   [[nodiscard]] Fabric& fabric() { return *fabric_; }
-  [[nodiscard]] WorkRules& rules() { return rules_; }
+  [[nodiscard]] WorkRules& rules() { return place_.rules; }
 
   /// The one member that any thread may use. Claim an operation's name before submitting it.
   [[nodiscard]] PendingNames& names() { return names_; }
-  [[nodiscard]] CompressionState& residuals() { return residuals_; }
   [[nodiscard]] Executor& executor() { return executor_; }
+  [[nodiscard]] Residuals& residuals() { return place_.residuals; }
+  [[nodiscard]] const gpu::Link& link() const { return *link_; }
 
   void submit(const std::shared_ptr<Operation>& operation);
   /// `completion` ends when every rank has joined, with the last one as its only received split.
@@ -45,6 +48,8 @@ class Lane final : public Service {
  private:
   [[nodiscard]] bool is_busy() const;
   [[nodiscard]] bool wants_round() const;
+  void negotiate(const std::shared_ptr<Operation>& operation);
+  bool negotiate_arrivals();
   void conclude_round(const Ballot& merged);
   void trace(Timeline& timeline, const Operation& operation) const;
   void end(Operation& operation, std::exception_ptr error);
@@ -53,9 +58,10 @@ class Lane final : public Service {
 
   ServiceHost& host_;
   std::unique_ptr<Fabric> fabric_;
-  WorkRules rules_;
+  std::shared_ptr<gpu::Link> link_;
+  WorkPlace place_;
   PendingNames names_;
-  CompressionState residuals_;
+  Arrivals arrivals_;
   Negotiator negotiator_;
   Rounds rounds_;
   StragglerWatch stragglers_;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "collectives/algorithms/allreduce.hpp"
+#include "collectives/device/residual.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire {
@@ -17,26 +18,28 @@ namespace {
 // Bounds the scratch of a compressed slice, which must have room for the dense worst case, and
 // the time that encoding it keeps the coordinator from anything more urgent.
 constexpr std::size_t kMaxCodedUnitsPerRank = std::size_t{128} << 10;
+constexpr std::size_t kMaxCodedUnitsByNccl = std::size_t{8} << 20;
 
 }  // namespace
 
-Work::Work(Agreement agreement, int rank, int size, CompressionState& residuals,
-           const WorkRules& rules)
+Work::Work(Agreement agreement, WorkPlace& place, std::optional<SliceLimits> nccl_limits)
     : agreement_(std::move(agreement)),
       descriptor_(agreement_.versions->front().descriptor),
-      rank_(static_cast<std::size_t>(rank)),
-      size_(static_cast<std::size_t>(size)),
-      residuals_(residuals),
-      rules_(rules) {
+      place_(place),
+      rank_(place.rank),
+      size_(place.size),
+      nccl_limits_(is_on_device() ? nccl_limits : std::nullopt) {
   if (descriptor_.kind == OpKind::kBarrier) return;
   if (descriptor_.compression.enabled()) codec_ = make_codec(descriptor_.compression);
   const bool whole =
       descriptor_.kind == OpKind::kAllreduce || descriptor_.kind == OpKind::kBroadcast;
   if (whole) units_ = element_count(descriptor_.shape);
   Shape shape = whole ? descriptor_.shape : lay_out_shares();
-  if (!operation()) return;
-  input_ = std::move(operation()->input);
-  choose_output(std::move(shape));
+  if (operation()) {
+    input_ = std::move(operation()->input);
+    choose_output(std::move(shape));
+  }
+  if (is_on_device()) open_on_device();
 }
 
 // Returns the shape of this rank's output.
@@ -92,6 +95,8 @@ void Work::choose_output(Shape shape) {
   }
   if (out && out->is_contiguous()) {
     output_ = *std::exchange(out, std::nullopt);
+  } else if (is_on_device()) {
+    output_ = allocate_on_device(std::move(shape));
   } else {
     output_ = allocate(descriptor_.dtype, std::move(shape));
   }
@@ -99,7 +104,7 @@ void Work::choose_output(Shape shape) {
 
 std::exception_ptr Work::deliver() {
   std::optional<TensorView>& strided = operation()->out;
-  if (strided) copy(output_, *strided);
+  if (strided && !is_on_device()) copy(output_, *strided);
   operation()->result = strided ? *std::exchange(strided, std::nullopt) : std::move(output_);
   input_ = {};
   return error_;
@@ -113,6 +118,7 @@ Job Work::job(JobId id) const {
       job.priority = std::max(job.priority, version.descriptor.priority);
     }
   }
+  job.limits = nccl_limits_;
   if (input_shares_) {
     job.unit_bits *= std::max<std::size_t>(size_ - 1, 1);
     return job;
@@ -121,19 +127,20 @@ Job Work::job(JobId id) const {
 
   if (codec_) {
     job.unit_bits = static_cast<std::uint64_t>(std::max(1.0, std::ceil(codec_->typical_bits())));
-    job.max_units = kMaxCodedUnitsPerRank * std::min<std::size_t>(size_, 64);
-  } else if (descriptor_.kind == OpKind::kAllreduce) {
-    job.max_units = rules_.max_dense_slice_bytes / size_of(descriptor_.dtype);
+    job.max_units = is_cut_for_nccl() ? kMaxCodedUnitsByNccl
+                                      : kMaxCodedUnitsPerRank * std::min<std::size_t>(size_, 64);
+  } else if (descriptor_.kind == OpKind::kAllreduce && !is_on_device()) {
+    job.max_units = place_.rules.max_dense_slice_bytes / size_of(descriptor_.dtype);
   }
   const Descriptor& d = descriptor_;
   const auto field = [](auto value, int shift) {
     return static_cast<std::uint64_t>(value) << shift;
   };
-  job.fusion_key = {1 | field(d.kind, 4) | field(d.dtype, 8) | field(d.op, 16) |
-                        field(d.compression.kind, 24) | field(d.root, 32),
-                    std::bit_cast<std::uint64_t>(d.prescale),
-                    std::bit_cast<std::uint64_t>(d.postscale),
-                    std::bit_cast<std::uint64_t>(d.compression.parameter)};
+  job.fusion_key = {
+      1 | field(is_on_device(), 1) | field(is_cut_for_nccl(), 2) | field(d.kind, 4) |
+          field(d.dtype, 8) | field(d.op, 16) | field(d.compression.kind, 24) | field(d.root, 32),
+      std::bit_cast<std::uint64_t>(d.prescale), std::bit_cast<std::uint64_t>(d.postscale),
+      std::bit_cast<std::uint64_t>(d.compression.parameter)};
   return job;
 }
 
@@ -162,89 +169,80 @@ std::vector<Region> Work::regions(const TensorView& tensor, const Shares& shares
   return all;
 }
 
+CodedReduction Work::coded_reduction() const {
+  const Reduction dense = reduction();
+  return {codec_.get(), dense.dtype, {dense.divisor, static_cast<float>(dense.postscale)}};
+}
+
+Gradient Work::gradient() {
+  float* const residual =
+      descriptor_.compression.keeps_residual()
+          ? gpu::residual_for(input_, place_.residuals[operation()->name], place_.gpu)
+          : nullptr;
+  return {static_cast<const std::byte*>(input_.data), descriptor_.dtype, units_,
+          static_cast<float>(descriptor_.prescale), residual};
+}
+
 // Made at the first slice and no sooner: a refused operation must leave its residual alone.
 Encoder* Work::encoder() {
-  if (encoder_ || !operation() || units_ == 0) return encoder_.get();
-  float* residual = nullptr;
-  if (descriptor_.compression.keeps_residual()) {
-    std::vector<float>& kept = residuals_[operation()->name];
-    if (kept.size() != units_) kept = std::vector<float>(units_);
-    residual = kept.data();
-  }
-  encoder_ = codec_->start({static_cast<const std::byte*>(input_.data), descriptor_.dtype, units_,
-                            static_cast<float>(descriptor_.prescale), residual});
+  if (!encoder_ && operation() && units_ > 0) encoder_ = codec_->start(gradient());
   return encoder_.get();
 }
 
-Task Work::allreduce_task(Exchange& exchange, std::span<const WorkPiece> pieces) {
-  std::vector<DenseRun> runs;
-  runs.reserve(pieces.size());
-  for (const auto& [work, offset, units] : pieces) {
-    const Region input = work->region(work->input_, offset, units);
-    const Region output = work->region(work->output_, offset, units);
-    runs.push_back({input.data, output.data, units, input.owned && output.owned});
+Collective Work::collective(std::span<const WorkPiece> pieces) {
+  const WorkPiece& piece = pieces.front();
+  const Work& first = *piece.work;
+  Collective made{.reduction = first.reduction(),
+                  .root = first.descriptor_.root,
+                  .by_library = first.place_.rules.allreduce_by_library};
+  // This rank's own part of a tensor that has a share for each.
+  const auto own_part = [&](const TensorView& tensor, const std::vector<Region>& shares) {
+    const std::size_t count = shares[first.rank_].bytes / size_of(first.descriptor_.dtype);
+    return first.region(tensor, count > 0 ? piece.offset : 0, count);
+  };
+  switch (first.descriptor_.kind) {
+    case OpKind::kReduceScatter:
+      made.kind = Collective::kReduceScatter;
+      made.inputs = first.regions(first.input_, *first.input_shares_, piece);
+      made.outputs = {own_part(first.output_, made.inputs)};
+      break;
+    case OpKind::kAllgather:
+      made.kind = Collective::kAllgather;
+      made.outputs = first.regions(first.output_, *first.output_shares_, piece);
+      made.inputs = {own_part(first.input_, made.outputs)};
+      break;
+    case OpKind::kAlltoall:
+      made.kind = Collective::kAlltoall;
+      made.inputs = first.regions(first.input_, *first.input_shares_, piece);
+      made.outputs = first.regions(first.output_, *first.output_shares_, piece);
+      break;
+    default:  // a barrier is an allreduce of nothing: agreeing on it was the point
+      if (first.descriptor_.kind == OpKind::kBroadcast) made.kind = Collective::kBroadcast;
+      made.inputs.reserve(pieces.size());
+      made.outputs.reserve(pieces.size());
+      for (const auto& [work, offset, units] : pieces) {
+        made.inputs.push_back(work->region(work->input_, offset, units));
+        made.outputs.push_back(work->region(work->output_, offset, units));
+      }
   }
-  const Work& first = *pieces.front().work;
-  return allreduce_dense(exchange, first.reduction(), std::move(runs),
-                         first.rules_.allreduce_by_library);
+  return made;
 }
 
-Task Work::coded_task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t bytes) {
+Task Work::host_task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t bytes) {
+  const Work& first = *pieces.front().work;
+  if (!first.codec_) return run_on_host(exchange, collective(pieces));
   std::vector<CodedRun> runs;
   runs.reserve(pieces.size());
   for (const auto& [work, offset, units] : pieces) {
     runs.push_back(
         {work->encoder(), {offset, units}, work->region(work->output_, offset, units).data});
   }
-  const Work& first = *pieces.front().work;
-  const Reduction reduction = first.reduction();
-  const Finish finish{reduction.divisor, static_cast<float>(reduction.postscale)};
-  return allreduce_coded(exchange, {first.codec_.get(), reduction.dtype, finish}, std::move(runs),
-                         bytes);
-}
-
-Task Work::broadcast_task(Exchange& exchange, std::span<const WorkPiece> pieces) {
-  std::vector<Region> inputs;
-  std::vector<Region> outputs;
-  for (const auto& [work, offset, units] : pieces) {
-    inputs.push_back(work->region(work->input_, offset, units));
-    outputs.push_back(work->region(work->output_, offset, units));
-  }
-  return broadcast(exchange, pieces.front().work->descriptor_.root, std::move(inputs),
-                   std::move(outputs));
-}
-
-Task Work::reduce_scatter_task(Exchange& exchange, const WorkPiece& piece) const {
-  std::vector<DenseRun> parts;
-  for (const Region& input : regions(input_, *input_shares_, piece)) {
-    parts.push_back({input.data, nullptr, input.bytes / size_of(descriptor_.dtype), input.owned});
-  }
-  DenseRun& own = parts[rank_];
-  if (own.count > 0) own.output = region(output_, piece.offset, own.count).data;
-  return reduce_scatter(exchange, reduction(), std::move(parts));
+  return allreduce_coded(exchange, first.coded_reduction(), std::move(runs), bytes);
 }
 
 Task Work::task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t slice_bytes) {
-  const WorkPiece& piece = pieces.front();
-  const Work& work = *piece.work;
-  switch (work.descriptor_.kind) {
-    case OpKind::kBroadcast:
-      return broadcast_task(exchange, pieces);
-    case OpKind::kReduceScatter:
-      return work.reduce_scatter_task(exchange, piece);
-    case OpKind::kAllgather: {
-      std::vector<Region> outputs = work.regions(work.output_, *work.output_shares_, piece);
-      const std::size_t count = outputs[work.rank_].bytes / size_of(work.descriptor_.dtype);
-      const Region input = work.region(work.input_, count > 0 ? piece.offset : 0, count);
-      return allgather(exchange, input, std::move(outputs));
-    }
-    case OpKind::kAlltoall:
-      return alltoall(exchange, work.regions(work.input_, *work.input_shares_, piece),
-                      work.regions(work.output_, *work.output_shares_, piece));
-    default:  // a barrier is an allreduce of nothing: agreeing on it was the point
-      return work.codec_ ? coded_task(exchange, pieces, slice_bytes)
-                         : allreduce_task(exchange, pieces);
-  }
+  if (!pieces.front().work->is_on_device()) return host_task(exchange, pieces, slice_bytes);
+  return device_task(exchange, {pieces.begin(), pieces.end()}, slice_bytes);
 }
 
 }  // namespace gradwire

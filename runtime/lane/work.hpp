@@ -2,16 +2,26 @@
 // scheduler, its buffers, and the task for each of its slices.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "collectives/algorithms/movement.hpp"
+#include "collectives/algorithms/coded_summands.hpp"
+#include "collectives/algorithms/collective.hpp"
+#include "collectives/device/port.hpp"
 #include "compression/codec.hpp"
 #include "runtime/negotiation/negotiator.hpp"
 #include "scheduler/slice_queue.hpp"
 
 namespace gradwire {
+
+namespace gpu {
+class Link;
+struct Source;
+}  // namespace gpu
 
 class Work;
 
@@ -28,11 +38,23 @@ struct WorkRules {
   bool allreduce_by_library = false;
 };
 
+/// By tensor name. Each is in the kind of memory that its gradient last was.
+using Residuals = std::map<std::string, std::optional<TensorView>>;
+
+/// What the works of a group share.
+struct WorkPlace {
+  std::size_t rank;
+  std::size_t size;
+  gpu::Port& gpu;
+  gpu::Link& link;
+  WorkRules rules{};
+  Residuals residuals{};
+};
+
 class Work {
  public:
-  /// `residuals` and `rules` outlive the work.
-  Work(Agreement agreement, int rank, int size, CompressionState& residuals,
-       const WorkRules& rules);
+  /// `place` outlives the work. `nccl_limits` are set once every rank knows that NCCL is in use.
+  Work(Agreement agreement, WorkPlace& place, std::optional<SliceLimits> nccl_limits);
 
   /// The same on every rank.
   [[nodiscard]] Job job(JobId id) const;
@@ -44,6 +66,10 @@ class Work {
   bool complete(std::size_t units) { return (units_done_ += units) == units_; }
   /// Fills in the operation's result, and returns its error if it has one.
   std::exception_ptr deliver();
+
+  [[nodiscard]] bool is_on_device() const { return descriptor_.device != DeviceKind::kHost; }
+  /// Whether its slices have NCCL's size, and so count against NCCL's window.
+  [[nodiscard]] bool is_cut_for_nccl() const { return nccl_limits_.has_value(); }
 
   /// Null on a rank that has joined.
   [[nodiscard]] const std::shared_ptr<Operation>& operation() const { return agreement_.operation; }
@@ -65,19 +91,26 @@ class Work {
                               std::size_t count) const;
   [[nodiscard]] std::vector<Region> regions(const TensorView& tensor, const Shares& shares,
                                             const WorkPiece& piece) const;
+  [[nodiscard]] CodedReduction coded_reduction() const;
+  Gradient gradient();
   Encoder* encoder();
 
-  static Task allreduce_task(Exchange& exchange, std::span<const WorkPiece> pieces);
-  static Task coded_task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t bytes);
-  static Task broadcast_task(Exchange& exchange, std::span<const WorkPiece> pieces);
-  [[nodiscard]] Task reduce_scatter_task(Exchange& exchange, const WorkPiece& piece) const;
+  static Collective collective(std::span<const WorkPiece> pieces);
+  static Task host_task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t bytes);
+
+  struct OnDevice;
+  void open_on_device();
+  [[nodiscard]] TensorView allocate_on_device(Shape shape) const;
+  gpu::Source& source();
+  void on_queued(std::size_t units);
+  static Task device_task(Exchange& exchange, std::vector<WorkPiece> pieces, std::size_t bytes);
 
   Agreement agreement_;
   const Descriptor& descriptor_;
+  WorkPlace& place_;
   std::size_t rank_;
   std::size_t size_;
-  CompressionState& residuals_;
-  const WorkRules& rules_;
+  std::optional<SliceLimits> nccl_limits_;
 
   /// Elements; for collectives with shares, those of the largest share.
   std::size_t units_ = 0;
@@ -89,6 +122,7 @@ class Work {
   std::unique_ptr<Shares> output_shares_;
   std::unique_ptr<Codec> codec_;
   std::unique_ptr<Encoder> encoder_;
+  std::shared_ptr<OnDevice> on_device_;
   std::exception_ptr error_;
 };
 

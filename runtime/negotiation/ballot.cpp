@@ -32,6 +32,7 @@ void Ballot::merge(const Ballot& other) {
   left |= other.left;
   position = std::max(position, other.position);
   slice_bytes = std::min(slice_bytes, other.slice_bytes);
+  nccl_slice_bytes = std::min(nccl_slice_bytes, other.nccl_slice_bytes);
   shortest_wait = std::min(shortest_wait, other.shortest_wait);
 }
 
@@ -56,6 +57,7 @@ void Ballot::write(WireWriter& writer) const {
   left.write(writer);
   writer.number(position);
   writer.number(slice_bytes);
+  writer.number(nccl_slice_bytes);
   writer.number(shortest_wait.microseconds + 1);  // none wraps to 0, which takes one byte
   writer.choice(shortest_wait.rank);
 }
@@ -83,6 +85,7 @@ Ballot Ballot::read(WireReader& reader, int group_size) {
   ballot.left = RankSet::read(reader, group_size);
   ballot.position = reader.number();
   ballot.slice_bytes = reader.number();
+  ballot.nccl_slice_bytes = reader.number();
   ballot.shortest_wait = {reader.number() - 1, reader.choice(group_size - 1)};
   return ballot;
 }

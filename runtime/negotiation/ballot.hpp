@@ -50,6 +50,8 @@ struct Ballot {
   std::uint64_t position = 0;
   /// The smallest wins.
   std::uint64_t slice_bytes = UINT64_MAX;
+  /// The same for slices that NCCL carries; zero until this rank knows that it does.
+  std::uint64_t nccl_slice_bytes = 0;
   /// In the previous round; see StragglerWatch.
   Wait shortest_wait;
 

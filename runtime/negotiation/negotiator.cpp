@@ -33,8 +33,12 @@ Negotiator::Negotiator(const std::vector<int>& job_ranks, int rank)
       rank_(rank),
       everyone_(RankSet::all(static_cast<int>(job_ranks.size()))) {}
 
+void Negotiator::number(Operation& operation) {
+  if (operation.name.empty()) operation.name = unnamed_key(unnamed_++);
+}
+
 std::exception_ptr Negotiator::add(const std::shared_ptr<Operation>& operation) {
-  if (operation->name.empty()) operation->name = unnamed_key(unnamed_++);
+  number(*operation);
   if (auto error = error_if_needs_leavers(operation->name)) return error;
   operation->order = submitted_++;
   Waiting& waiting = waiting_[operation->name] = {operation, std::nullopt};

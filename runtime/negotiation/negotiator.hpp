@@ -44,6 +44,8 @@ class Negotiator {
  public:
   Negotiator(const std::vector<int>& job_ranks, int rank);
 
+  /// Names an unnamed operation after its place in the order of calls. add does it, at the latest.
+  void number(Operation& operation);
   /// Returns an error, and keeps nothing, if the operation needs a rank that has left.
   [[nodiscard]] std::exception_ptr add(const std::shared_ptr<Operation>& operation);
   void join();

@@ -15,6 +15,7 @@ gradwire_layer(gradwire_store
     model/schedule.cpp
     model/update.cpp
     service/access.cpp
+    service/device_leg.cpp
     service/meeting.cpp
     service/norm.cpp
     service/outbox.cpp

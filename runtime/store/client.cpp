@@ -65,6 +65,11 @@ Handle Client::handle(std::shared_ptr<Completion> completion) const {
   return {std::move(completion), driver_};
 }
 
+gpu::Port& Client::gpu() const {
+  driver_->require_running();
+  return driver_->gpu();
+}
+
 void Client::submit(std::vector<Transfer> transfers) {
   driver_->require_running();  // before the lock, which a fork may have caught taken
   const std::lock_guard lock(leaving_mutex_);

@@ -26,6 +26,7 @@ class Client {
   void try_with_service(const std::function<void(StoreService&)>& use) noexcept;
 
   [[nodiscard]] Handle handle(std::shared_ptr<Completion> completion) const;
+  [[nodiscard]] gpu::Port& gpu() const;
   void submit(std::vector<Transfer> transfers);
   Handle submit(Transfer transfer);
 

@@ -7,6 +7,7 @@
 
 #include "runtime/store/collective_call.hpp"
 #include "runtime/store/service/access.hpp"
+#include "runtime/store/service/device_leg.hpp"
 
 namespace gradwire {
 
@@ -57,6 +58,7 @@ std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access>
     // A pushpull shares its fragments only if each one carries a whole piece both ways.
     const bool pulls_apart =
         verb == Verb::kPull || (verb == Verb::kPushPull && (key->table || !gradient));
+    const std::optional<TensorView> like = options.out ? std::nullopt : gradient;
     if (pushes(verb)) {
       require_pushable(client, *key);
       if (!pushed.insert(key->id).second) {
@@ -67,11 +69,13 @@ std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access>
       if (pulls_apart) for_push.out.reset();
       transfers.push_back(push_transfer(catalog, *key, pulls_apart ? Verb::kPush : verb,
                                         std::move(gradient), std::move(for_push)));
+      if (pulls_apart) add_device_leg(transfers.back(), client.gpu(), nullptr);
       options.compression.reset();
     }
     if (pulls_apart) {
       transfers.push_back(whole_transfer(*key, Verb::kPull, {}, options, catalog.fragment_bytes()));
     }
+    add_device_leg(transfers.back(), client.gpu(), like && pushes(verb) ? &*like : nullptr);
     handles.push_back(client.handle(transfers.back().completion));
   }
   client.submit(std::move(transfers));
@@ -158,8 +162,10 @@ Handle KVStore::row_sparse_push_async(const Key& key, const TensorView& row_ids,
   if (!options.compression && catalog.has_own_codec(*info)) {
     options.compression = catalog.compression(*info);  // to be refused
   }
-  return client_->submit(
-      row_push_transfer(*info, row_ids, rows, options, catalog.fragment_bytes()));
+  gpu::Port& gpu = client_->gpu();
+  return client_->submit(row_push_transfer(*info, store::fetch(row_ids, gpu),
+                                           store::fetch(rows, gpu), options,
+                                           catalog.fragment_bytes()));
 }
 
 void KVStore::row_sparse_push(const Key& key, const TensorView& row_ids, const TensorView& rows,
@@ -170,9 +176,11 @@ void KVStore::row_sparse_push(const Key& key, const TensorView& row_ids, const T
 PendingRows KVStore::row_sparse_pull_async(const Key& key, const TensorView& row_ids,
                                            const AccessOptions& options) {
   const store::Catalog& catalog = client_->catalog;
-  auto [ids, transfer] =
-      row_pull_transfer(*catalog.at(key), row_ids, options, catalog.fragment_bytes());
-  return {std::move(ids), client_->submit(std::move(transfer))};
+  gpu::Port& gpu = client_->gpu();
+  auto [ids, transfer] = row_pull_transfer(*catalog.at(key), store::fetch(row_ids, gpu), options,
+                                           catalog.fragment_bytes());
+  add_device_leg(transfer, gpu, options.out ? nullptr : &row_ids);
+  return {store::place_like(ids, row_ids, gpu), client_->submit(std::move(transfer))};
 }
 
 Rows KVStore::row_sparse_pull(const Key& key, const TensorView& row_ids,

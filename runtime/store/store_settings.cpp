@@ -8,6 +8,7 @@
 #include "runtime/store/model/optimizer.hpp"
 #include "runtime/store/model/row_init.hpp"
 #include "runtime/store/service/access.hpp"
+#include "runtime/store/service/device_leg.hpp"
 
 namespace gradwire {
 
@@ -70,7 +71,8 @@ std::vector<KeyPointer> find_keys(const store::Catalog& catalog, const std::vect
 }  // namespace
 
 void KVStore::init(const Key& key, const TensorView& value) {
-  store::require_host_tensor(key, value);
+  validate(value);
+  const TensorView on_host = store::fetch(value, client_->gpu());
   CollectiveCall call(*client_, "init");
   const KeyPointer info = place_new_key(client_->catalog, {key, value.dtype, value.shape});
   call.agree(fmt::format("{}, {}", to_string(key), describe(*info)));
@@ -78,7 +80,7 @@ void KVStore::init(const Key& key, const TensorView& value) {
   const auto send = [&] {
     if (client_->rank == 0) {
       std::vector<store::Transfer> transfers;
-      transfers.push_back(whole_transfer(*info, store::Verb::kAssign, value, {},
+      transfers.push_back(whole_transfer(*info, store::Verb::kAssign, on_host, {},
                                          client_->catalog.fragment_bytes()));
       const auto assigned = transfers.front().completion;
       client_->with_service(

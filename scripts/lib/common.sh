@@ -24,7 +24,7 @@ prepare_to_launch() {
 use_ccache() {
   launchers=()
   command -v ccache >/dev/null || return 0
-  launchers=(-DCMAKE_{C,CXX}_COMPILER_LAUNCHER=ccache)
+  launchers=(-DCMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache)
   # With paths relative to the checkout, every checkout reuses the same objects.
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 }

@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "gradwire/gradwire.hpp"
-#include "test/support/cases.hpp"
+#include "test/support/calls.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -35,22 +35,6 @@ std::vector<int> host_ids(const Runtime& runtime, const Group& group) {
   return ids;
 }
 
-Handle start(Group& group, const Case& made) {
-  const Call& call = made.calls[group.rank()];
-  switch (made.kind) {
-    case OpKind::kBroadcast:
-      return group.broadcast_async(call.input, made.root, call.plain_options());
-    case OpKind::kAllgather:
-      return group.allgather_async(call.input, call.plain_options());
-    case OpKind::kReduceScatter:
-      return group.reduce_scatter_async(call.input, call.options);
-    case OpKind::kAlltoall:
-      return group.alltoall_async(call.input, call.splits, call.plain_options());
-    default:
-      return group.allreduce_async(call.input, call.options);
-  }
-}
-
 // Each case has a thread of its own, which starts it after a delay that differs by rank.
 void run_cases(Group& group, CaseMaker& maker, int present) {
   std::vector<Case> cases;
@@ -64,7 +48,7 @@ void run_cases(Group& group, CaseMaker& maker, int present) {
   for (const Case& made : cases) {
     threads.emplace_back([&group, &made, delay = random() % 3000 * 1us] {
       std::this_thread::sleep_for(delay);
-      EXPECT_EQ(difference(start(group, made).wait(), made.calls[group.rank()].expected), "")
+      EXPECT_EQ(difference(start_case(group, made).wait(), made.calls[group.rank()].expected), "")
           << made.description;
     });
   }

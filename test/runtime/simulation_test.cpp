@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "runtime/lane/lane.hpp"
-#include "test/support/cases.hpp"
+#include "test/support/calls.hpp"
 #include "test/support/cluster.hpp"
 #include "test/support/seeds.hpp"
 
@@ -22,22 +22,6 @@ using testing::ThrowsMessage;
 constexpr int kSteps = 4;
 constexpr int kTensors = 8;
 constexpr int kNobody = -1;
-
-Request request(const Case& made, int rank, int size) {
-  const Call& call = made.calls[rank];
-  switch (made.kind) {
-    case OpKind::kBroadcast:
-      return request_broadcast(call.input, made.root, size, call.plain_options());
-    case OpKind::kAllgather:
-      return request_allgather(call.input, call.plain_options());
-    case OpKind::kReduceScatter:
-      return request_reduce_scatter(call.input, rank, size, call.options);
-    case OpKind::kAlltoall:
-      return request_alltoall(call.input, call.splits, size, call.plain_options());
-    default:
-      return request_allreduce(call.input, call.options);
-  }
-}
 
 /// Changes one term of the rank's call: its codec, root, operator, kind or shape.
 void spoil(Case& made, int rank, unsigned choice, int size) {
@@ -140,7 +124,7 @@ class RandomJob {
   void submit(const Tensor& tensor, int rank) {
     std::optional<Case> spoilt;
     if (rank == tensor.dissenter) spoil(spoilt.emplace(tensor.made), rank, below(3), size_);
-    const Request made = request(spoilt ? *spoilt : tensor.made, rank, size_);
+    const Request made = request_for(spoilt ? *spoilt : tensor.made, rank, size_);
     submissions_.push_back({&tensor, rank, cluster_.submit(rank, made)});
   }
   void join(int rank) { submissions_.push_back({nullptr, rank, cluster_.join(rank)}); }
@@ -265,7 +249,7 @@ TEST(ManyRanks, SumInGroupsToTheReferenceBits) {
     ++sums;
     std::vector<Request> requests(cluster.size());
     for (int rank = 0; rank < cluster.size(); ++rank) {
-      requests[rank] = cluster.submit(rank, request(made, rank, cluster.size()));
+      requests[rank] = cluster.submit(rank, request_for(made, rank, cluster.size()));
     }
     for (int rank = 0; rank < cluster.size(); ++rank) {
       ASSERT_TRUE(cluster.run_until([&] { return requests[rank]->done(); }));

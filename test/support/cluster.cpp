@@ -62,6 +62,7 @@ void Cluster::open_ranks(const Placement& placement, const Settings& settings) {
 }
 
 Request Cluster::submit(int rank, Request request) {
+  await_streams(*request, coordinator(rank).gpu());
   lanes_.at(rank)->names().claim(request->name);
   coordinator(rank).run(now(rank), [&] { lanes_[rank]->submit(request); });
   network_.endpoint(rank).wake(rank);

@@ -7,6 +7,7 @@
 
 #include "bindings/python/extension/bindings.hpp"
 #include "bindings/python/extension/tensors.hpp"
+#include "collectives/device/cuda.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/store.hpp"
 
@@ -62,6 +63,12 @@ void bind_handle(nb::module_& module) {
              wait(self);
              release_returned();
            })
+      .def(
+          "wait_on",
+          [](const PyHandle& self, std::uintptr_t stream) {
+            self.get().wait_on(stream_at(stream));
+          },
+          WithoutGil())
       .def("wait_for", &wait_for, WithoutGil())
       .def("output", [](const PyHandle& self) { return export_tensor(wait(self)); })
       .def(
@@ -96,6 +103,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_runtime(module);
   bind_store(module);
 
+  module.def("cuda_built", &gpu::cuda_built);
+  module.def("nccl_built", &gpu::nccl_built);
   module.def("bfloat16_bits", &bfloat16_bits);
   module.def("leak", [](nb::handle thing) { thing.inc_ref(); });
   module.def("serve_callbacks", &serve_callbacks);

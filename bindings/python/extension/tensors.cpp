@@ -105,7 +105,13 @@ class Torch {
     }
     auto array = nb::cast<nb::ndarray<nb::ro>>(to_dlpack_(tensor), false);
     // Assigning to tensor.data swaps a tensor's memory, so holding the tensor is not enough.
-    return view_of(tensor, std::move(array), untyped_storage_(tensor));
+    TensorView made = view_of(tensor, std::move(array), untyped_storage_(tensor));
+    if (made.device.kind == DeviceKind::kCuda) {
+      const nb::object stream =
+          nb::module_::import_("torch.cuda").attr("current_stream")(made.device.index);
+      made.stream = stream_at(nb::cast<std::uintptr_t>(stream.attr("cuda_stream")));
+    }
+    return made;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     throw InvalidArgument("only a dense tensor with memory of its own can be sent, and this one (" +
@@ -143,6 +149,7 @@ nb::object with_strides(nb::handle object) {
   return buffer;
 }
 
+// Asked for no stream, a DLPack producer makes the default one wait for its work.
 std::optional<TensorView> view_by_protocol(nb::handle object) {
   const nb::object source = with_strides(object);
   if (nb::ndarray<> writable; nb::try_cast(source, writable, false) && writable.is_valid()) {

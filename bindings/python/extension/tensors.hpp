@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <bit>
+#include <cstdint>
 #include <optional>
 
 #include "gradwire/tensor.hpp"
@@ -20,5 +22,8 @@ std::optional<TensorView> import_out(nb::handle out, nb::handle tensor, const Te
 
 /// An object with DLPack and the buffer protocol that shares the ownership of `tensor`.
 nb::object export_tensor(const TensorView& tensor);
+
+/// Python holds a cudaStream_t as an integer.
+inline void* stream_at(std::uintptr_t address) { return std::bit_cast<void*>(address); }
 
 }  // namespace gradwire::python

@@ -1,7 +1,7 @@
 """The caller's side of an operation that is under way."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gradwire import _core
 
@@ -26,6 +26,18 @@ class Handle(Generic[_T]):
     def wait(self) -> _T:
         """Blocks until the operation ends, then returns its result or raises its error."""
         self.native.wait()
+        return self._outcome()
+
+    def wait_on(self, stream: Any) -> _T:
+        """Like wait(), but returns once the work is queued on the GPU; `stream` waits for the rest.
+
+        `stream` is PyTorch's or CuPy's, or a cudaStream_t as an integer, and only it may use the
+        result. An error that comes later is raised by wait(), and by every later call.
+        """
+        self.native.wait_on(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        return self._outcome()
+
+    def _outcome(self) -> _T:
         make_result = self._make_result
         if make_result is not None:
             self._result = make_result()

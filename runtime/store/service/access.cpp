@@ -16,15 +16,16 @@ namespace {
 
 void require_like(const KeyInfo& key, std::string_view role, const TensorView& tensor,
                   const Shape& shape) {
-  require_host_tensor(key.key, tensor);
+  validate(tensor);
   if (tensor.dtype == key.dtype && tensor.shape == shape) return;
   refuse(key.key,
          fmt::format("{} must be {} of shape {}, not {} of shape {}", role, to_string(key.dtype),
                      to_string(shape), to_string(tensor.dtype), to_string(tensor.shape)));
 }
 
+/// A tensor on a GPU is left to its DeviceLeg.
 TensorView contiguous(TensorView tensor) {
-  if (tensor.is_contiguous()) return tensor;
+  if (tensor.is_contiguous() || tensor.device.kind != DeviceKind::kHost) return tensor;
   TensorView packed = allocate(tensor.dtype, tensor.shape);
   copy(tensor, packed);
   return packed;
@@ -75,7 +76,7 @@ std::vector<std::int64_t> read_ids(const KeyInfo& key, const TensorView& row_ids
     refuse(key.key, fmt::format("a row-sparse call needs two dimensions or more, but it is {}",
                                 describe(key)));
   }
-  require_host_tensor(key.key, row_ids);
+  validate(row_ids);
   if (row_ids.count() == 0) return {};
   if (is_floating(row_ids.dtype) || row_ids.dtype == DType::kBool) {
     refuse(key.key, fmt::format("row ids must be integers, not {}", to_string(row_ids.dtype)));
@@ -122,13 +123,6 @@ TensorView sort_rows(const KeyInfo& key, std::vector<std::int64_t>& ids, const T
 
 }  // namespace
 
-void require_host_tensor(const Key& key, const TensorView& tensor) {
-  validate(tensor);
-  if (tensor.device.kind != DeviceKind::kHost) {
-    refuse(key, "the store takes tensors in host memory: copy this one from its device first");
-  }
-}
-
 void require_compressible(const KeyInfo& key) {
   if (key.table)
     refuse(key.key, "compression applies to dense pushes, and a table's are row-sparse");
@@ -151,7 +145,8 @@ Transfer whole_transfer(const KeyInfo& key, Verb verb, TensorView input,
     refuse_compression(key, options);
   }
   set_output(key, key.shape, options, transfer);
-  if (verb == Verb::kPushPull && overlaps_shifted(transfer.input, transfer.output)) {
+  if (verb == Verb::kPushPull && transfer.input.is_contiguous() &&
+      overlaps_shifted(transfer.input, transfer.output)) {
     refuse(key.key, "the output overlaps the gradient without being the same memory");
   }
   transfer.plan = plan_whole(key, fragment_bytes);

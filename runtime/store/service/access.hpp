@@ -9,9 +9,6 @@
 
 namespace gradwire::store {
 
-/// Throws unless `tensor` is a well-formed tensor in host memory.
-void require_host_tensor(const Key& key, const TensorView& tensor);
-
 /// Throws unless the key's pushes can be compressed.
 void require_compressible(const KeyInfo& key);
 
@@ -22,6 +19,7 @@ Transfer whole_transfer(const KeyInfo& key, Verb verb, TensorView input,
 /// A push that adds nothing to its round.
 Transfer empty_push_transfer(const KeyInfo& key, const AccessOptions& options);
 
+/// Here and in the next, `row_ids` and `rows` are on the host.
 Transfer row_push_transfer(const KeyInfo& key, const TensorView& row_ids, const TensorView& rows,
                            const AccessOptions& options, std::size_t fragment_bytes);
 

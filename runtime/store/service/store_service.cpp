@@ -113,6 +113,7 @@ bool StoreService::step() {
 }
 
 Attention StoreService::attention() const {
+  if (worker_.waits_for_gpu()) return {Attention::kWaiting, kNapOnDevice};
   const std::optional<Duration> drain = outbox_.nap();
   if (drain > Duration::zero()) return {Attention::kStreaming, *drain};
   return {Attention::kWaiting, drain || worker_.busy() ? kBusyNap : kIdleNap};

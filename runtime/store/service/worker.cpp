@@ -3,9 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
 
+#include "collectives/device/residual.hpp"
 #include "runtime/store/model/mix.hpp"
+#include "runtime/store/service/device_leg.hpp"
 #include "runtime/timeline/timeline.hpp"
 
 namespace gradwire::store {
@@ -32,6 +33,12 @@ std::exception_ptr error_for(const KeyInfo& key, Failure failure) {
 
 void Worker::truncate(std::size_t id) {
   while (keys_.size() > id) keys_.pop_back();
+}
+
+std::optional<TensorView>& Worker::residual(std::size_t key) {
+  std::optional<TensorView>& residual = keys_[key].residual;
+  if (residual) residual = gpu::on_host(*residual, host_.gpu());
+  return residual;
 }
 
 void Worker::submit(std::vector<Transfer> transfers, bool one_norm) {
@@ -137,7 +144,20 @@ void Worker::on_reply(WireReader& reader) {
   on_progress(live);
 }
 
+bool Worker::step_device_legs() {
+  const std::size_t before = coming_down_.size() + going_up_.size();
+  for (const std::size_t key : std::exchange(coming_down_, {})) start_next(keys_[key]);
+  for (const Ticket ticket : std::set(going_up_)) {
+    Live& live = find(ticket);
+    if (!live.device->carry_up(live)) continue;
+    going_up_.erase(ticket);
+    on_progress(live);
+  }
+  return coming_down_.size() + going_up_.size() < before;
+}
+
 bool Worker::step() {
+  const bool moved = waits_for_gpu() && step_device_legs();
   while (!announcements_.empty() &&
          (unsent_.empty() || *unsent_.begin() >= announcements_.front().first)) {
     announce(announcements_.front().second);
@@ -148,7 +168,7 @@ bool Worker::step() {
     announce(standing_);
   }
   const auto holds_up = [&](const auto& entry) { return holds_up_settling(entry.second); };
-  if (!settling_ || std::any_of(live_.begin(), live_.end(), holds_up)) return false;
+  if (!settling_ || std::any_of(live_.begin(), live_.end(), holds_up)) return moved;
   const Settling ended = *std::exchange(settling_, std::nullopt);
   host_.finish(*ended.completion, ended.counts ? nullptr : take_unreported_error());
   return true;
@@ -198,6 +218,10 @@ PushCall Worker::identify_call(const std::vector<Transfer>& transfers) const {
 void Worker::start_next(KeyState& key) {
   if (key.sending || key.unsent.empty()) return;
   Live& live = *key.unsent.front();
+  if (live.device && !live.device->bring_down(live, key.residual)) {
+    coming_down_.insert(live.key);
+    return;
+  }
   if (pushes(live.verb)) {
     // A bound on bytes alone would deadlock workers that push their keys in different orders.
     if (key.pushes_ahead >= kFreePushesAhead) {
@@ -245,7 +269,10 @@ void Worker::send_fragment(Live& live, std::size_t index) {
   std::size_t bytes = 0;
   if (encodes) {
     request.compression = live.compression;
-    block = encode(live, fragment);
+    const auto from_device = live.device ? live.device->block(fragment.first) : std::nullopt;
+    block = from_device ? *from_device : encode(live, fragment);
+    host_.stats().bytes_before_compression += fragment.count * element_bytes;
+    host_.stats().bytes_after_compression += block.size();
     bytes = block.size();
   } else if (writes(live.verb)) {
     plan.for_each_run(info, fragment,
@@ -284,20 +311,13 @@ ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
   if (first) {
     Gradient gradient{address(live.input), live.input.dtype, live.input.count()};
     if (live.compression.keeps_residual()) {
-      std::optional<TensorView>& residual = keys_[live.key].residual;
-      if (!residual) {
-        residual = allocate(DType::kFloat32, live.input.shape);
-        std::memset(residual->data, 0, residual->bytes());
-      }
-      gradient.residual = static_cast<float*>(residual->data);
+      gradient.residual = gpu::residual_for(live.input, keys_[live.key].residual, host_.gpu());
     }
     live.codec = make_codec(live.compression);
     live.encoder = live.codec->start(gradient);
   }
   block_.resize(std::max(block_.size(), live.codec->max_block_bytes(fragment.count, 1)));
   const std::size_t bytes = live.encoder->encode(fragment.first, fragment.count, block_);
-  host_.stats().bytes_before_compression += fragment.count * size_of(live.input.dtype);
-  host_.stats().bytes_after_compression += bytes;
   if (timeline != nullptr) {
     const Duration spent = timeline->now() - begin;
     live.encoding += spent;
@@ -308,7 +328,12 @@ ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
 
 void Worker::on_progress(Live& live) {
   live.last_progress = host_.now();
-  if (live.unsent > 0 || live.unanswered > 0) return;
+  if (live.unsent > 0 || live.unanswered > 0 || going_up_.contains(live.ticket)) return;
+  if (live.device && reads(live.verb) && live.unapplied == 0 && !has_failed(live) &&
+      !live.device->carry_up(live)) {
+    going_up_.insert(live.ticket);
+    return;
+  }
   if (live.completion && (live.verb == Verb::kPush || live.unapplied == 0)) finish(live);
   if (live.unapplied > 0) return;
   const auto next = live_.erase(live_.find(live.ticket));
@@ -328,6 +353,11 @@ void Worker::trace(const Live& live) const {
                     {"waiting for shards", reads(live.verb) ? live.sent : Timeline::kNever}});
 }
 
+bool Worker::has_failed(const Live& live) const {
+  const KeyState& key = keys_[live.key];
+  return live.error || (key.error && key.error_ticket < live.ticket);
+}
+
 void Worker::finish(Live& live) {
   trace(live);
   KeyState& key = keys_[live.key];
@@ -336,9 +366,11 @@ void Worker::finish(Live& live) {
     error = key.error && key.error_ticket < live.ticket ? std::exchange(key.error, nullptr)
                                                         : live.error;
     const TensorView& result = live.completion->result;
-    if (!error && result.data != live.output.data) copy(live.output, result);
+    const bool on_host = result.device.kind == DeviceKind::kHost;
+    if (!error && on_host && result.data != live.output.data) copy(live.output, result);
   }
   live.plan = {};
+  live.device.reset();
   --unfinished_;
   if (live.verb != Verb::kAssign) ++ended_;
   host_.finish(*std::exchange(live.completion, nullptr), error);

@@ -23,6 +23,8 @@ inline constexpr std::size_t kFreePushesAhead = 2;
 /// Further ones, of all keys together, may take this much.
 inline constexpr std::size_t kRunAheadBytes = std::size_t{32} << 20;
 
+class DeviceLeg;
+
 /// One access to one key, checked and planned.
 struct Transfer {
   std::size_t key = 0;
@@ -34,6 +36,8 @@ struct Transfer {
   TensorView output{};
   Compression compression{};
   std::shared_ptr<Completion> completion = std::make_shared<Completion>();
+  /// Set if the input, which may then have strides, or the result is on a GPU.
+  std::shared_ptr<DeviceLeg> device{};
 };
 
 class Worker {
@@ -43,7 +47,8 @@ class Worker {
   /// Adds the key with the next id.
   void add_key(std::shared_ptr<const KeyInfo> info) { keys_.push_back({std::move(info)}); }
   void truncate(std::size_t id);
-  std::optional<TensorView>& residual(std::size_t key) { return keys_[key].residual; }
+  /// Brings it to the host first.
+  std::optional<TensorView>& residual(std::size_t key);
 
   /// With `one_norm`, the pushes among `transfers` are one call for clip_norm.
   void submit(std::vector<Transfer> transfers, bool one_norm);
@@ -73,6 +78,7 @@ class Worker {
   [[nodiscard]] bool busy() const { return unfinished_ > 0 || settling_.has_value(); }
   /// How many pushes and pulls have ended. The one method that any thread may call.
   [[nodiscard]] std::uint64_t ended() const { return ended_.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool waits_for_gpu() const { return !coming_down_.empty() || !going_up_.empty(); }
   struct Wait {
     TimePoint since;
     Verb verb;
@@ -128,6 +134,8 @@ class Worker {
   ConstBytes encode(Live& live, const Fragment& fragment);
   void on_progress(Live& live);
   void trace(const Live& live) const;
+  [[nodiscard]] bool has_failed(const Live& live) const;
+  bool step_device_legs();
   void finish(Live& live);
   std::exception_ptr take_unreported_error();
   void announce(const Standing& standing);
@@ -146,6 +154,9 @@ class Worker {
   std::size_t bytes_ahead_ = 0;
   /// The keys whose next push waits for room under kRunAheadBytes.
   std::set<std::size_t> held_back_;
+  /// The keys whose next push is still on a GPU, and the accesses whose results are bound for one.
+  std::set<std::size_t> coming_down_;
+  std::set<Ticket> going_up_;
   Standing standing_;
   /// Each is announced once all tickets below its own have been sent.
   std::deque<std::pair<Ticket, Standing>> announcements_;

@@ -72,11 +72,18 @@ typedef struct gw_tensor {
   void (*retain)(void* owner);
   void (*release)(void* owner);
   void* owner;
+  /// On a GPU: the cudaStream_t that computes or uses the tensor; null is the default stream.
+  void* stream;
+  /// A recorded cudaEvent_t to wait for instead. Keep it, as it is, until the operation ends.
+  void* event;
 } gw_tensor;
 
 /// A dense tensor on the host.
-#define GW_TENSOR_INIT(data, dtype, ndim, shape) \
-  { sizeof(gw_tensor), (data), (dtype), (ndim), (shape), NULL, GW_HOST, 0, NULL, NULL, NULL }
+#define GW_TENSOR_INIT(data, dtype, ndim, shape)                                                   \
+  {                                                                                                \
+    sizeof(gw_tensor), (data), (dtype), (ndim), (shape), NULL, GW_HOST, 0, NULL, NULL, NULL, NULL, \
+        NULL                                                                                       \
+  }
 
 // The runtime
 
@@ -146,6 +153,9 @@ typedef struct gw_handle gw_handle;
 
 /// Blocks until the operation ends, and returns its status.
 gw_status gw_handle_wait(const gw_handle* handle);
+/// Returns once the operation's work is queued on the GPU, having made the cudaStream_t `stream`
+/// wait for it. An error that comes later is returned by gw_handle_wait.
+gw_status gw_handle_wait_on(const gw_handle* handle, void* stream);
 /// Sets `done` to whether the operation has ended, well or badly. Never blocks.
 gw_status gw_handle_test(const gw_handle* handle, int* done);
 /// Waits, then describes the result in `output`, whose struct_size must be set. The pointers in it

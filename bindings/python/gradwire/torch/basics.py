@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import gradwire as gw
+from gradwire import _core
 from gradwire.group import integers
 from gradwire.torch.first_use import finish_everything
 from gradwire.torch.process_sets import (
@@ -100,12 +101,16 @@ def gloo_built() -> bool:
 
 
 mpi_enabled = mpi_built
-gloo_enabled = ddl_built = ccl_built = rocm_built = cuda_built = gloo_built
+gloo_enabled = ddl_built = ccl_built = rocm_built = gloo_built
+
+
+def cuda_built() -> bool:
+    return _core.cuda_built()
 
 
 def nccl_built() -> int:
     """The version code of the NCCL that gradwire was built with, or 0."""
-    return 0
+    return _core.nccl_built()
 
 
 def _communicator(comm: Any) -> Any:

@@ -129,8 +129,8 @@ class StoreOptimizer:
 
     def _adopt(self, key: str, parameter: Tensor, found: KeyDescription | None) -> None:
         if found is None:
-            self._kv.init(key, parameter.detach().cpu())
-        buffer = torch.empty(parameter.shape, dtype=parameter.dtype)
+            self._kv.init(key, parameter.detach())
+        buffer = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
         self._slots[id(parameter)] = _Slot(key, parameter, buffer)
         if parameter in _hooks:
             _hooks[parameter].remove()  # the newest optimizer of a parameter takes over
@@ -172,7 +172,7 @@ class StoreOptimizer:
         gradient = slot.parameter.grad
         if gradient is None:
             return None
-        return torch.div(gradient.to_dense().cpu(), self._kv.size, out=slot.buffer)
+        return torch.div(gradient.to_dense(), self._kv.size, out=slot.buffer)
 
     def _is_ready(self, parameter: Tensor) -> bool:
         handle = self._slots[id(parameter)].handle

@@ -62,7 +62,7 @@ class Table:
 
     def lookup(self, ids: Tensor, frozen_id: int | None) -> tuple[Tensor, Tensor]:
         """Returns the sorted, unique ids and their rows. `frozen_id`'s row gets no gradient."""
-        unique, rows = self._pull(ids.cpu()).wait()
+        unique, rows = self._pull(ids).wait()
         if not (torch.is_grad_enabled() and self.anchor.requires_grad):
             return unique, rows
         self._push_is_due = True
@@ -70,7 +70,7 @@ class Table:
         return unique, _Lookup.apply(self.anchor, self, pushed, rows)
 
     def prefetch(self, ids: Tensor) -> None:
-        prefetch = _Prefetch(ids.to("cpu", copy=True))
+        prefetch = _Prefetch(ids.clone())
         # In a synchronous store, rows fetched before this step's push would be a round too old.
         if not (self._push_is_due and self.kv.mode == "sync"):
             prefetch.handle = self.kv.row_sparse_pull_async(self.key, prefetch.ids, self.priority)
@@ -101,7 +101,7 @@ class Table:
 
     def _pull(self, ids: Tensor) -> gw.Handle[tuple[Tensor, Tensor]]:
         for prefetch in self._prefetches:
-            if prefetch.handle is not None and torch.equal(prefetch.ids, ids):
+            if prefetch.handle is not None and torch.equal(prefetch.ids.to(ids.device), ids):
                 self._prefetches.remove(prefetch)
                 return prefetch.handle
         return self.kv.row_sparse_pull_async(self.key, ids, self.priority)

@@ -1,6 +1,7 @@
 """Presents gradwire's handles to torch.distributed, as work objects and as futures."""
 
 import atexit
+import contextlib
 import datetime
 import queue
 import threading
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -67,7 +69,14 @@ def future_of(handle: Handle[_T]) -> Future[_T]:
     ended: Future[None] = Future()
     # Only an exception raised by a callback becomes a C++ error; set_exception() would not.
     future: Future[_T] = ended.then(lambda _: handle.wait())
-    _waiter.run(lambda: ended.set_result(None))
+    # What the callbacks queue on a GPU must come before what the caller queues after waiting.
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+
+    def end() -> None:
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            ended.set_result(None)
+
+    _waiter.run(end)
     return future
 
 

@@ -1,0 +1,50 @@
+# Decides whether to build for GPUs. Sets GRADWIRE_CUDA_BUILT, and GRADWIRE_NCCL_VERSION, which is
+# zero unless there is the target gradwire_nccl_library.
+
+set(GRADWIRE_CUDA AUTO CACHE STRING "Build for GPUs: ON, OFF, or AUTO if there is a CUDA toolkit")
+set_property(CACHE GRADWIRE_CUDA PROPERTY STRINGS AUTO ON OFF)
+string(TOUPPER "${GRADWIRE_CUDA}" wanted)
+set(GRADWIRE_CUDA_BUILT OFF)
+set(GRADWIRE_NCCL_VERSION 0)
+if(NOT wanted)
+  return()
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # with PTX, which later GPUs compile when they load it
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.5)
+endif()
+if(NOT CUDAToolkit_FOUND)
+  set(needs "the CUDA toolkit 12.5 or newer, with nvcc on the PATH")
+  if(NOT wanted STREQUAL AUTO)
+    message(FATAL_ERROR "GRADWIRE_CUDA=${GRADWIRE_CUDA} needs ${needs}")
+  endif()
+  message(NOTICE "gradwire: building for the host only; GPUs need ${needs}")
+  return()
+endif()
+set(GRADWIRE_CUDA_BUILT ON)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # the one target that needs it names it
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which does not know that nvcc has C++20
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_INCLUDE_DIRS}
+  PATH_SUFFIXES include)
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ENV NCCL_HOME ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
+if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
+  message(NOTICE "gradwire: no NCCL was found (set NCCL_HOME), so GPU tensors will be staged through MPI")
+  return()
+endif()
+file(STRINGS ${NCCL_INCLUDE_DIR}/nccl.h version_line REGEX "^#define NCCL_VERSION_CODE")
+string(REGEX MATCH "[0-9]+" GRADWIRE_NCCL_VERSION "${version_line}")
+add_library(gradwire_nccl_library INTERFACE IMPORTED)
+target_include_directories(gradwire_nccl_library INTERFACE ${NCCL_INCLUDE_DIR})
+target_link_libraries(gradwire_nccl_library INTERFACE ${NCCL_LIBRARY} CUDA::toolkit)

@@ -1,0 +1,35 @@
+#include "collectives/algorithms/collective.hpp"
+
+#include <utility>
+
+#include "collectives/algorithms/allreduce.hpp"
+
+namespace gradwire {
+
+Task run_on_host(Exchange& exchange, Collective collective) {
+  auto& [kind, reduction, root, by_library, inputs, outputs] = collective;
+  if (kind == Collective::kBroadcast) {
+    return broadcast(exchange, root, std::move(inputs), std::move(outputs));
+  }
+  if (kind == Collective::kAllgather) return allgather(exchange, inputs[0], std::move(outputs));
+  if (kind == Collective::kAlltoall) {
+    return alltoall(exchange, std::move(inputs), std::move(outputs));
+  }
+
+  std::vector<DenseRun> runs;
+  runs.reserve(inputs.size());
+  for (const Region& input : inputs) {
+    runs.push_back({input.data, nullptr, input.bytes / size_of(reduction.dtype), input.owned});
+  }
+  if (kind == Collective::kReduceScatter) {
+    runs[static_cast<std::size_t>(exchange.fabric().route.rank())].output = outputs[0].data;
+    return reduce_scatter(exchange, reduction, std::move(runs));
+  }
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    runs[i].output = outputs[i].data;
+    runs[i].owned &= outputs[i].owned;
+  }
+  return allreduce_dense(exchange, reduction, std::move(runs), by_library);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,107 @@
+// A rank's GPU, with pools of memory and events: the steady state allocates neither, and nothing is
+// freed before the end, because freeing waits for the whole device. Any thread may use it.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "collectives/device/backend.hpp"
+#include "collectives/device/sequencer.hpp"
+#include "common/memory.hpp"
+#include "gradwire/tensor.hpp"
+
+namespace gradwire::gpu {
+
+/// Both return to their pool with their last reference. Hold a buffer until its work has happened.
+using Buffer = std::shared_ptr<std::byte>;
+using Event = std::shared_ptr<void>;
+
+class Context : public std::enable_shared_from_this<Context> {
+ public:
+  /// `patience` bounds the blocking calls; zero means never.
+  Context(std::unique_ptr<Backend> backend, int index, Duration patience);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  [[nodiscard]] Backend& backend() const { return *backend_; }
+  [[nodiscard]] Device device() const { return {DeviceKind::kCuda, index_}; }
+  [[nodiscard]] Stream stream(Queue queue) const { return backend_->stream(queue); }
+  /// For the coordinator alone.
+  [[nodiscard]] Sequencer& sequencer() { return sequencer_; }
+
+  /// With a `user` stream, the memory is not reused before that stream's work up to its release.
+  Buffer take(Space space, std::size_t bytes, std::optional<Stream> user = std::nullopt);
+  /// A dense, uninitialised tensor on the device, for use on `user`.
+  TensorView allocate(DType dtype, Shape shape, Stream user);
+  TensorView allocate_pinned(DType dtype, Shape shape);
+
+  /// An event behind all that the stream has got so far.
+  Event mark(Stream stream);
+  Event mark(Queue queue) { return mark(stream(queue)); }
+  /// The event after which a caller's tensor may be touched.
+  Event mark(const TensorView& tensor);
+  [[nodiscard]] bool has_happened(const Event& event) const;
+  /// Holds up `later` until what `earlier` has got so far has run.
+  void order(Queue earlier, Queue later);
+
+  void copy(Queue queue, const void* from, void* to, std::size_t bytes);
+  /// Between two tensors of one type and shape, on the device or pinned. One of them is dense.
+  void copy(Queue queue, const TensorView& from, const TensorView& to);
+
+  // These block, on no other rank, and throw TimeoutError when the patience runs out.
+  void wait(const Event& event) const;
+  /// A dense copy in pinned memory of a caller's tensor.
+  TensorView download(const TensorView& tensor);
+  /// `from` is a dense tensor anywhere on the host.
+  TensorView upload(const TensorView& from, Stream user);
+
+  std::shared_ptr<NcclCommunicator> start_nccl(const NcclMember& member);
+  /// Aborts every communicator, and returns whether the streams then ran dry within `limit`.
+  bool abort(Duration limit);
+
+ private:
+  struct Spare {
+    std::byte* memory;
+    /// Null, or what must have happened before the memory is reused.
+    RawEvent released;
+  };
+  using Size = std::pair<Space, std::size_t>;
+
+  std::byte* reuse(Size size);
+  void give_back(Size size, std::byte* memory, std::optional<Stream> user) noexcept;
+  RawEvent take_event();
+  [[nodiscard]] bool happens_within(const Event& event, Duration limit) const;
+
+  std::unique_ptr<Backend> backend_;
+  int index_;
+  Duration patience_;
+  Sequencer sequencer_;
+
+  std::mutex mutex_;  // guards the rest
+  std::map<Size, std::vector<Spare>> spare_memory_;
+  std::vector<RawEvent> spare_events_;
+  std::vector<std::weak_ptr<NcclCommunicator>> communicators_;
+};
+
+/// What an operation waits for before it may touch the caller's tensors.
+class Readiness {
+ public:
+  /// Call it on the submitting thread. Tensors that are null or on the host add nothing.
+  Readiness(std::shared_ptr<Context> context, const TensorView* input, const TensorView* output);
+
+  [[nodiscard]] bool has_come();
+  /// Operations with equal sources become ready in the order submitted.
+  [[nodiscard]] const void* source() const { return source_; }
+
+ private:
+  std::shared_ptr<Context> context_;
+  const void* source_ = nullptr;
+  std::vector<Event> awaited_;
+};
+
+}  // namespace gradwire::gpu

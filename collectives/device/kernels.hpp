@@ -1,0 +1,21 @@
+// Every kernel that can be launched.
+#pragma once
+
+#include <variant>
+
+#include "collectives/device/move_kernels.hpp"
+#include "compression/cuda/dense_kernels.hpp"
+#include "compression/cuda/sparse_kernels.hpp"
+
+namespace gradwire::gpu {
+
+template <class... Kernels>
+using AnyBatch = std::variant<Batch<Kernels>...>;
+
+struct Launch {
+  AnyBatch<Convert, Restride, CopyBlock, EncodeTwoBit, SumPlanes, EncodeHalves, SumHalves,
+           StartSelection, CountDigits, ChooseDigit, Pick, PlaceEntries, WriteEntries, SumSparse>
+      batch;
+};
+
+}  // namespace gradwire::gpu

@@ -1,0 +1,174 @@
+#include "collectives/device/staged.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "collectives/algorithms/allreduce.hpp"
+#include "collectives/device/launcher.hpp"
+#include "collectives/device/staged_blocks.hpp"
+#include "compression/cpu/block_io.hpp"
+
+namespace gradwire::gpu {
+namespace {
+
+/// The same regions in pinned memory.
+std::vector<Region> mirror(Passage& passage, std::vector<Region> regions) {
+  std::size_t bytes = 0;
+  for (const Region& region : regions) bytes += round_up(region.bytes, kCacheLineBytes);
+  std::byte* next = passage.scratch(Space::kPinned, bytes);
+  for (Region& region : regions) {
+    if (region.data != nullptr) region = {next, region.bytes, /*owned=*/true};
+    next += round_up(region.bytes, kCacheLineBytes);
+  }
+  return regions;
+}
+
+void copy_regions(Context& context, Queue queue, const std::vector<Region>& from,
+                  const std::vector<Region>& to) {
+  // A copy engine leaves the cores to training, but takes a call for each region.
+  constexpr std::size_t kEngineBytes = std::size_t{32} << 10;
+  std::vector<Convert> small;
+  for (std::size_t i = 0; i < from.size(); ++i) {
+    if (from[i].data == nullptr) continue;
+    if (from.size() == 1 || from[i].bytes >= kEngineBytes) {
+      context.copy(queue, from[i].data, to[i].data, from[i].bytes);
+    } else {
+      small.push_back(copy_of(from[i].data, to[i].data, from[i].bytes));
+    }
+  }
+  launch_all(context, queue, small);
+}
+
+/// Hands out the blocks that the GPU has made of one source.
+class ArrivedBlocks final : public Encoder {
+ public:
+  void add(std::size_t offset, ConstBytes block) { blocks_[offset] = block; }
+
+  std::size_t encode(std::size_t offset, std::size_t /*count*/, Bytes block) override {
+    copy_bytes(blocks_.at(offset), block.data());
+    return blocks_.at(offset).size();
+  }
+
+ private:
+  std::map<std::size_t, ConstBytes> blocks_;
+};
+
+/// The host's codec, except that what it is asked to decode is kept for the GPU.
+class UploadingCodec final : public Codec {
+ public:
+  struct Kept {
+    std::vector<ConstBytes> blocks;
+    std::size_t count;
+    std::byte* output;
+  };
+
+  UploadingCodec(const Codec& host, std::vector<Kept>& kept) : host_(host), kept_(kept) {}
+
+  [[nodiscard]] std::unique_ptr<Encoder> start(const Gradient& gradient) const override {
+    return host_.start(gradient);
+  }
+  [[nodiscard]] std::size_t max_block_bytes(std::size_t count, int ranks) const override {
+    return host_.max_block_bytes(count, ranks);
+  }
+  [[nodiscard]] double typical_bits() const override { return host_.typical_bits(); }
+  [[nodiscard]] std::size_t encode_zeros(std::size_t count, Bytes block) const override {
+    return host_.encode_zeros(count, block);
+  }
+  [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
+                                  Bytes merged) const override {
+    return host_.merge(blocks, count, merged);
+  }
+  [[nodiscard]] std::size_t conclude(std::span<const ConstBytes> blocks, std::size_t count,
+                                     Finish finish, Bytes concluded) const override {
+    return host_.conclude(blocks, count, finish, concluded);
+  }
+  void decode(std::span<const ConstBytes> blocks, std::size_t count, Finish /*finish*/,
+              DType /*dtype*/, std::byte* output) const override {
+    for (const ConstBytes block : blocks) {
+      require_block(block_bytes(read_header(block), count) == block.size());
+    }
+    kept_.push_back({{blocks.begin(), blocks.end()}, count, output});
+  }
+
+ private:
+  const Codec& host_;
+  std::vector<Kept>& kept_;
+};
+
+void decode_on_device(Passage& passage, const CodedSlice& slice,
+                      std::span<const UploadingCodec::Kept> kept) {
+  std::vector<Summing> sums;
+  std::size_t bytes = 0;
+  for (const auto& [blocks, count, output] : kept) {
+    const std::size_t slot = slot_bytes(std::ranges::max(blocks, {}, &ConstBytes::size).size());
+    sums.push_back({nullptr, slot, slot, blocks.size(), count, output});
+    bytes += slot * blocks.size();
+  }
+  // A power of two, because the lengths of sparse blocks change from step to step.
+  std::byte* const pinned = passage.scratch(Space::kPinned, std::bit_ceil(bytes));
+  std::byte* const on_device = passage.scratch(Space::kDevice, std::bit_ceil(bytes));
+  std::size_t offset = 0;
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    sums[i].first_slot = on_device + offset;
+    for (const ConstBytes block : kept[i].blocks) {
+      copy_bytes(block, pinned + offset + kSlotLeadBytes);
+      offset += sums[i].slot_bytes;
+    }
+  }
+  passage.context().copy(Queue::kOut, pinned, on_device, bytes);
+  passage.make_coder(slice.compression)
+      .decode(Queue::kOut, sums, slice.reduction.finish, slice.reduction.dtype);
+}
+
+}  // namespace
+
+Task run_staged(Passage& passage, Collective collective) {
+  const bool is_broadcast = collective.kind == Collective::kBroadcast;
+  const bool is_root = passage.exchange().fabric().placement.rank() == collective.root;
+  Collective pinned = collective;
+  pinned.inputs = mirror(passage, collective.inputs);
+  pinned.outputs = is_broadcast || collective.kind == Collective::kAllreduce
+                       ? pinned.inputs
+                       : mirror(passage, collective.outputs);
+  if (!is_broadcast || is_root) {
+    copy_regions(passage.context(), Queue::kIn, collective.inputs, pinned.inputs);
+  }
+  co_await passage.catch_up(Queue::kIn);
+  Task on_host = run_on_host(passage.exchange(), pinned);
+  co_await on_host;
+  copy_regions(passage.context(), Queue::kOut, pinned.outputs, collective.outputs);
+}
+
+Task run_staged(Passage& passage, CodedSlice slice) {
+  std::deque<ArrivedBlocks> encoders(slice.runs.size());
+  for (std::size_t i = 0; i < slice.runs.size(); ++i) {
+    if (slice.sources[i]->gradient.data != nullptr) slice.runs[i].encoder = &encoders[i];
+  }
+  const Topology& placement = passage.exchange().fabric().placement;
+  std::vector<Encoding> encodings;
+  std::vector<std::size_t> origins;
+  for (const auto& part : cut_into_parts(slice.runs, coded_parts(placement, slice.typical_bytes),
+                                         slice.reduction.dtype)) {
+    for (const CodedRun& run : part) {
+      if (run.encoder == nullptr) continue;
+      encodings.push_back({slice.sources[run.origin], run.range});
+      origins.push_back(run.origin);
+    }
+  }
+  StagedBlocks blocks(passage.context(), slice.compression, std::move(encodings));
+  co_await passage.exchange().until([&] { return blocks.advance(); });
+  for (std::size_t i = 0; i < origins.size(); ++i) {
+    encoders[origins[i]].add(blocks.runs()[i].range.offset, blocks.block(i));
+  }
+
+  std::vector<UploadingCodec::Kept> kept;
+  const UploadingCodec codec(*slice.reduction.codec, kept);
+  const CodedReduction reduction{&codec, slice.reduction.dtype, slice.reduction.finish};
+  Task on_host = allreduce_coded(passage.exchange(), reduction, slice.runs, slice.typical_bytes);
+  co_await on_host;
+  decode_on_device(passage, slice, kept);
+}
+
+}  // namespace gradwire::gpu
