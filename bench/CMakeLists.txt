@@ -11,6 +11,8 @@ file(CONFIGURE OUTPUT built_in_profiles.inc CONTENT "@GRADWIRE_PROFILES@" @ONLY)
 
 # What the commands share, and the tests reach.
 add_library(gradwire_bench_parts STATIC
+  device/codec_trial.cpp
+  device/gpu.cpp
   harness/contest.cpp
   harness/flags.cpp
   harness/job.cpp

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "bench/commands/command.hpp"
+#include "bench/device/codec_trial.hpp"
 #include "bench/harness/contest.hpp"
 #include "bench/workload/elements.hpp"
 #include "bench/workload/reference_codec.hpp"
@@ -121,11 +122,13 @@ class CodecCommand final : public Command {
                    if (!compressions_[0].enabled()) throw InvalidArgument("none is not a codec");
                  });
     flags.bytes("run", "how much of the tensor goes into one block", run_bytes_);
+    declare_device(flags, on_gpu_);
     flags.integer("check,c", "1 checks the decoded values, 0 does not", check_, 0);
     rules_.declare(flags);
   }
 
-  void prepare(const Job& /*job*/) override {
+  void prepare(const Job& job) override {
+    if (on_gpu_) gpu_.emplace(job);
     if (max_bytes_ == 0) max_bytes_ = std::max<std::size_t>(min_bytes_, 64 << 20);
     if (min_bytes_ == 0) min_bytes_ = max_bytes_;
     if (min_bytes_ > max_bytes_) throw InvalidArgument("--minbytes is above --maxbytes");
@@ -133,7 +136,9 @@ class CodecCommand final : public Command {
 
   std::size_t run(const Job& job, Report& report) override {
     report.describe(Runtime().info());
-    report.note("normally distributed values; each ratio is a time over memcpy's");
+    report.note(gpu_ ? "normally distributed values, as one block on the GPU; each share is of a "
+                       "device-to-device copy's bandwidth, counting bytes read and written"
+                     : "normally distributed values; each ratio is a time over memcpy's");
     std::size_t wrong = 0;
     for (const std::size_t count :
          sweep_counts(min_bytes_, max_bytes_, factor_, 0, size_of(dtype_))) {
@@ -141,7 +146,9 @@ class CodecCommand final : public Command {
       const TensorView gradient{memory.get(), dtype_, {static_cast<std::int64_t>(count)}};
       fill_normal(gradient, job.rank());
       for (const Compression& compression : compressions_) {
-        wrong += measure(job, compression, gradient, report);
+        wrong +=
+            gpu_ ? measure_on_gpu(job, *gpu_, {compression, gradient, rules_, check_ != 0}, report)
+                 : measure(job, compression, gradient, report);
       }
     }
     return wrong;
@@ -193,6 +200,8 @@ class CodecCommand final : public Command {
                                             {CodecKind::kBf16}};
   std::size_t run_bytes_ = 1 << 20;
   int check_ = 1;
+  bool on_gpu_ = false;
+  std::optional<Gpu> gpu_;
   /// One operation a sample, so that each starts from a zero residual.
   Rules rules_{.samples = 11, .warmups = 2, .batch = 1};
 };

@@ -62,10 +62,12 @@ class CollectiveCommand final : public Command {
       flags.toggle("in-place", "write the result over the input", base_.in_place);
     }
     flags.compression(base_.compression);
+    declare_device(flags, on_gpu_);
     flags.toggle("no-mpi", "leave plain MPI out, as when profiling", no_mpi_);
   }
 
   void prepare(const Job& job) override {
+    if (on_gpu_) gpu_.emplace(job);
     if (max_bytes_ == 0) max_bytes_ = std::max<std::size_t>(min_bytes_, 64 << 20);
     if (min_bytes_ == 0) min_bytes_ = std::min<std::size_t>(max_bytes_, 8);
     if (min_bytes_ > max_bytes_) {
@@ -91,10 +93,15 @@ class CollectiveCommand final : public Command {
 
   std::size_t run(const Job& job, Report& report) override {
     Runtime runtime;
+    if (gpu_) has_nccl_ = gpu_->introduce_to(runtime);
     report.describe(runtime.info());
+    if (gpu_)
+      report.note(has_nccl_ ? "on GPUs, by NCCL; the peer is bare ncclAllReduce"
+                            : "on GPUs, staged; there is no peer");
     report.note(fmt::format(
-        "{}, compression {}; medians of {} samples; speedup is plain, dense MPI's time over ours",
-        in_place() ? "in place" : "out of place", to_string(base_.compression), rules_.samples));
+        "{}, compression {}; medians of {} samples; speedup is plain, dense {}'s time over ours",
+        in_place() ? "in place" : "out of place", to_string(base_.compression), rules_.samples,
+        peer()));
     std::size_t wrong = 0;
     for (Task task : kinds_) {
       const std::size_t unit_bytes = size_of(task.dtype) * pieces(task.collective, job.size());
@@ -110,6 +117,8 @@ class CollectiveCommand final : public Command {
   }
 
  private:
+  [[nodiscard]] std::string peer() const { return gpu_ ? "NCCL" : "MPI"; }
+
   [[nodiscard]] bool in_place() const {
     return base_.in_place || base_.collective == Collective::kBroadcast;
   }
@@ -126,12 +135,15 @@ class CollectiveCommand final : public Command {
     return wrong;
   }
 
-  std::size_t measure(const Job& job, Runtime& runtime, const Task& task, Report& report) const {
-    Workload workload(job, task);
+  std::size_t measure(const Job& job, Runtime& runtime, const Task& task, Report& report) {
+    Workload workload(job, task, gpu_ ? &*gpu_ : nullptr);
     const std::size_t wrong = check(workload, runtime);
 
     std::vector<Contender> contenders = {{.run = [&] { workload.run(runtime); }}};
-    if (auto mpi = workload.plain_mpi(); mpi && !no_mpi_) contenders.push_back({.run = mpi});
+    const std::function<void()> plain = !gpu_       ? workload.plain_mpi()
+                                        : has_nccl_ ? workload.bare_nccl()
+                                                    : nullptr;
+    if (plain && !no_mpi_) contenders.push_back({.run = plain});
     Rules rules = rules_;
     if (task.in_place && task.compression.enabled()) {
       // A codec's cost depends on the values, and its own output is no fair input.
@@ -167,7 +179,8 @@ class CollectiveCommand final : public Command {
         {"algbw_gb_per_s", "algbw", "GB/s", algbw, 3, 7},
         {"busbw_gb_per_s", "busbw", "GB/s", algbw * bus_factor(task.collective, job.size()), 3, 7},
         {"wrong", "#wrong", "", wrong_values, 0, 6},
-        {"mpi_time_us", "MPI time", "us", scaled(mpi_seconds, 1e6), 2, 11},
+        {gpu_ ? "nccl_time_us" : "mpi_time_us", peer() + " time", "us", scaled(mpi_seconds, 1e6), 2,
+         11},
         {"speedup", "speedup", "", scaled(mpi_seconds, 1 / ours.seconds), 3, 7},
         {"cpu_percent", "cpu", "%", ours.cores * 100, 0, 4},
         {"extra_memory_mib", "memory", "MiB", scaled(extra_bytes, 1 / kMiB), 1, 6},
@@ -189,6 +202,9 @@ class CollectiveCommand final : public Command {
   int factor_ = 2;
   int checks_ = 1;
   bool no_mpi_ = false;
+  bool on_gpu_ = false;
+  bool has_nccl_ = false;
+  std::optional<Gpu> gpu_;
   Rules rules_;
   std::vector<DType> dtypes_ = {DType::kFloat32};
   std::vector<ReduceOp> ops_ = {ReduceOp::kSum};

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include "bench/commands/command.hpp"
+#include "bench/device/gpu.hpp"
 #include "bench/harness/meters.hpp"
 
 namespace gradwire::bench {
@@ -34,7 +35,9 @@ class InfoCommand final : public Command {
   }
 
   std::size_t run(const Job& job, Report& report) override {
-    const Runtime runtime;
+    Runtime runtime;
+    // The route of GPU tensors is chosen with the first.
+    if (job.max(Gpu::exists() ? 0 : 1) == 0) Gpu(job).introduce_to(runtime);
     const Info info = runtime.info();
     report.describe(info);
     if (job.rank() == 0) print(info);

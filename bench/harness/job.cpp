@@ -37,11 +37,9 @@ Job::Job() {
 
   MPI_Comm host = MPI_COMM_NULL;
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host);
-  int local_rank = 0;
-  MPI_Comm_rank(host, &local_rank);
+  MPI_Comm_rank(host, &local_rank_);
   MPI_Comm_free(&host);
-  leads_host_ = local_rank == 0;
-  hosts_ = static_cast<int>(sum(leads_host_ ? 1 : 0));
+  hosts_ = static_cast<int>(sum(leads_host() ? 1 : 0));
   resident_bytes_at_start_ = resident_bytes();
 }
 

@@ -19,7 +19,8 @@ class Job {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int hosts() const { return hosts_; }
   /// True on one rank of each host.
-  [[nodiscard]] bool leads_host() const { return leads_host_; }
+  [[nodiscard]] bool leads_host() const { return local_rank_ == 0; }
+  [[nodiscard]] int local_rank() const { return local_rank_; }
   /// The resident memory of this process before any runtime or tensor existed.
   [[nodiscard]] std::size_t resident_bytes_at_start() const { return resident_bytes_at_start_; }
 
@@ -37,7 +38,7 @@ class Job {
   int rank_ = 0;
   int size_ = 1;
   int hosts_ = 1;
-  bool leads_host_ = true;
+  int local_rank_ = 0;
   std::size_t resident_bytes_at_start_ = 0;
 };
 

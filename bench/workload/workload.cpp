@@ -68,7 +68,8 @@ double relative_rounding(const Task& task) {
 
 }  // namespace
 
-Workload::Workload(const Job& job, Task task) : job_(&job), task_(std::move(task)) {
+Workload::Workload(const Job& job, Task task, Gpu* gpu)
+    : job_(&job), task_(std::move(task)), gpu_(gpu) {
   const Collective collective = task_.collective;
   const std::size_t whole = task_.count * pieces(collective, job.size());
   input_ = allocate_vector(task_.dtype, collective == Collective::kAllgather ? task_.count : whole);
@@ -87,6 +88,10 @@ Workload::Workload(const Job& job, Task task) : job_(&job), task_(std::move(task
     gradient_ = task_.in_place ? allocate_vector(task_.dtype, whole) : input_;
     fill_normal(gradient_, key_.seed + job.rank());
   }
+  given_input_ = gpu == nullptr ? input_ : gpu->allocate(input_.dtype, input_.count());
+  given_output_ = output_.data == input_.data ? given_input_
+                  : gpu == nullptr            ? output_
+                                              : gpu->allocate(output_.dtype, output_.count());
   reset();
 }
 
@@ -97,37 +102,40 @@ void Workload::reset() {
   } else if (task_.in_place) {
     copy(gradient_, input_);
   }
+  if (gpu_ == nullptr) return;
+  gpu_->copy(output_, given_output_);
+  gpu_->copy(input_, given_input_);
 }
 
 ReduceOptions Workload::next_options() {
   if (operations_ < INT_MAX) ++operations_;
   return {.name = task_.name,
           .priority = task_.priority,
-          .out = output_,
+          .out = given_output_,
           .op = task_.op,
           .compression = task_.compression};
 }
 
-Handle Workload::start(Group& group) { return group.allreduce_async(input_, next_options()); }
+Handle Workload::start(Group& group) { return group.allreduce_async(given_input_, next_options()); }
 
 void Workload::run(Group& group) {
   ReduceOptions options = next_options();
   const auto plain = [&] { return OpOptions{options.name, options.priority, options.out}; };
   switch (task_.collective) {
     case Collective::kAllreduce:
-      group.allreduce(input_, std::move(options));
+      group.allreduce(given_input_, std::move(options));
       break;
     case Collective::kReduceScatter:
-      group.reduce_scatter(input_, std::move(options));
+      group.reduce_scatter(given_input_, std::move(options));
       break;
     case Collective::kBroadcast:
-      group.broadcast(input_, task_.root, plain());
+      group.broadcast(given_input_, task_.root, plain());
       break;
     case Collective::kAllgather:
-      group.allgather(input_, plain());
+      group.allgather(given_input_, plain());
       break;
     default:
-      group.alltoall(input_, {}, plain());
+      group.alltoall(given_input_, {}, plain());
   }
 }
 
@@ -154,7 +162,15 @@ std::function<void()> Workload::plain_mpi() const {
   }
 }
 
+std::function<void()> Workload::bare_nccl() const {
+  const bool is_native =
+      !is_half(task_.dtype) && task_.dtype != DType::kInt16 && task_.dtype != DType::kBool;
+  if (task_.collective != Collective::kAllreduce || !is_native) return {};
+  return [this] { gpu_->bare_allreduce(given_input_, given_output_, task_.op); };
+}
+
 std::size_t Workload::count_wrong() const {
+  if (gpu_ != nullptr) gpu_->copy(given_output_, output_);
   const std::size_t here =
       task_.compression.enabled() ? count_wrong_compressed() : count_wrong_exact();
   return static_cast<std::size_t>(job_->sum(static_cast<double>(here)));

@@ -7,6 +7,7 @@
 #include <functional>
 #include <string>
 
+#include "bench/device/gpu.hpp"
 #include "bench/harness/job.hpp"
 #include "bench/workload/pattern.hpp"
 #include "gradwire/group.hpp"
@@ -46,7 +47,8 @@ struct Task {
 
 class Workload {
  public:
-  Workload(const Job& job, Task task);
+  /// With a `gpu`, gradwire works on copies of the buffers there.
+  Workload(const Job& job, Task task, Gpu* gpu = nullptr);
 
   /// Restores the input, and spoils the output so that a stale result cannot pass a check.
   void reset();
@@ -59,6 +61,10 @@ class Workload {
   /// Plain MPI's dense call on the same buffers. Empty where it has none: for reductions of half
   /// types, and for counts beyond an int. It stands in for an average with a bare sum.
   [[nodiscard]] std::function<void()> plain_mpi() const;
+
+  /// Bare NCCL's allreduce on the GPU's buffers. Empty for other collectives, and for types that
+  /// gradwire widens first.
+  [[nodiscard]] std::function<void()> bare_nccl() const;
 
   /// Collective. The wrong values, on all ranks, from the one operation since reset(). With a
   /// residual it expects every earlier operation to have had the same input and group.
@@ -77,6 +83,10 @@ class Workload {
   PatternKey key_;
   TensorView input_;
   TensorView output_;
+  Gpu* gpu_;
+  /// What gradwire gets: the two above, or their copies on the GPU.
+  TensorView given_input_;
+  TensorView given_output_;
   /// With a codec, the input as it was before any operation in place.
   TensorView gradient_;
   int operations_ = 0;
