@@ -7,6 +7,7 @@ A test_*.py is an ordinary module, whose tests start jobs of their own through l
 """
 
 import ast
+import re
 import sys
 
 import pytest
@@ -25,9 +26,11 @@ class SuiteRun(pytest.Item):
         options = ["-x", "-q", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
         # A rank that falls out of step is then named well before the launcher gives up.
         deadline = {"GRADWIRE_TIMEOUT_SECONDS": 120}
-        launch.run_python(
+        job = launch.run_python(
             self.ranks, "-m", "pytest", *options, self.path, env=deadline, timeout=600
         )
+        if " passed" not in job.stdout:
+            pytest.skip(re.findall(r"SKIPPED.*?: (.*)", job.stdout)[0])
 
     def repr_failure(self, excinfo, style=None):
         return str(excinfo.value)

@@ -1,0 +1,81 @@
+// A simulated job in which each rank has a fake GPU, and a trainer on it.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "runtime/lane/lane.hpp"
+#include "test/device/fake_gpus.hpp"
+#include "test/device/fake_nccl.hpp"
+#include "test/device/trainer.hpp"
+#include "test/support/cluster.hpp"
+
+namespace gradwire::test {
+
+struct Hardware {
+  bool shared_gpu = false;
+  std::string nccl_problem{};
+};
+
+class GpuCluster {
+ public:
+  GpuCluster(const std::vector<int>& host_ids, const Settings& settings, unsigned seed = 0,
+             const Hardware& hardware = {})
+      : gpus_(seed), cluster_(host_ids, settings, seed) {
+    for (int rank = 0; rank < cluster_.size(); ++rank) {
+      const std::string identity = hardware.shared_gpu ? "shared" : std::to_string(rank);
+      trainers_.emplace_back(gpus_.open(identity));
+      cluster_.coordinator(rank).gpu().open_with([this, identity, hardware](int /*index*/) {
+        return gpus_.open(identity, hardware.nccl_problem);
+      });
+    }
+  }
+
+  Cluster* operator->() { return &cluster_; }
+  FakeGpus& gpus() { return gpus_; }
+  Trainer& trainer(int rank) { return trainers_.at(rank); }
+
+  /// Element i is i + 1000 * rank.
+  TensorView counting(int rank, std::int64_t count, gpu::Queue queue = gpu::Queue::kWire) {
+    std::vector<float> values(count);
+    std::iota(values.begin(), values.end(), 1000.0F * static_cast<float>(rank));
+    return trainer(rank).compute(view(values), queue);
+  }
+
+  Request sum(int rank, const TensorView& tensor, ReduceOptions options) {
+    return cluster_.submit(rank, request_allreduce(tensor, std::move(options)));
+  }
+
+  std::vector<Request> sum_everywhere(std::int64_t count, const ReduceOptions& options) {
+    std::vector<Request> requests;
+    for (int rank = 0; rank < cluster_.size(); ++rank)
+      requests.push_back(sum(rank, counting(rank, count), options));
+    return requests;
+  }
+
+  template <class Completions>
+  [[nodiscard]] bool finish(const Completions& all) {
+    return cluster_.run_until(
+        [&] { return std::ranges::all_of(all, [](const auto& one) { return one->done(); }); });
+  }
+
+  /// That the request has given the sum of `counting` over `ranks`.
+  void expect_sum(int rank, const Request& request, const std::vector<int>& ranks) {
+    ASSERT_TRUE(request->done());
+    ASSERT_FALSE(request->error()) << message_of(request->error());
+    const TensorView expected = allocate(DType::kFloat32, request->descriptor.shape);
+    for (std::size_t i = 0; i < expected.count(); ++i) {
+      expected.values<float>()[i] = static_cast<float>(
+          i * ranks.size() + 1000 * std::reduce(ranks.begin(), ranks.end(), std::size_t{0}));
+    }
+    EXPECT_EQ(difference(trainer(rank).read(request->result), expected), "");
+  }
+
+ private:
+  FakeGpus gpus_;
+  std::deque<Trainer> trainers_;
+  Cluster cluster_;
+};
+
+}  // namespace gradwire::test

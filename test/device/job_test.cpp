@@ -1,0 +1,140 @@
+// The public API with GPU tensors on real ranks, with a real GPU or the double.
+
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <numeric>
+
+#include "gradwire/gradwire.hpp"
+#include "test/device/trainer.hpp"
+
+namespace gradwire::test {
+namespace {
+
+using gpu::Queue;
+
+class GpuJob : public testing::Test {
+ protected:
+  void SetUp() override { SKIP_WITHOUT_GPU(); }
+
+  Runtime& start(Options options = {}) {
+    options.timeout_seconds = 120;
+    runtime_ = std::make_unique<Runtime>(options);
+    const int index = runtime_->local_rank() % gpu::cuda_status().devices;
+    trainer_ = std::make_unique<Trainer>(gpu::open_cuda(index), index);
+    return *runtime_;
+  }
+
+  Trainer& trainer() { return *trainer_; }
+
+  /// Multiples of a quarter, which differ by rank, step and position.
+  TensorView gradient(const Shape& shape, int step) {
+    TensorView tensor = allocate(DType::kFloat32, shape);
+    std::mt19937 random(100 * step + runtime_->rank());
+    for (float& value : tensor.values<float>())
+      value = static_cast<float>(random() % 15) / 4 - 1.75F;
+    return tensor;
+  }
+
+  void expect_same(const TensorView& on_gpu, const TensorView& on_host) {
+    EXPECT_EQ(on_gpu.device.kind, DeviceKind::kCuda);
+    EXPECT_EQ(difference(trainer().read(on_gpu), on_host), "");
+  }
+
+ private:
+  std::unique_ptr<Trainer> trainer_;
+  std::unique_ptr<Runtime> runtime_;
+};
+
+class GpuCollectives : public GpuJob, public testing::WithParamInterface<Options> {};
+INSTANTIATE_TEST_SUITE_P(Routes, GpuCollectives,
+                         testing::Values(Options{}, Options{.slice_bytes = 20000},
+                                         Options{.gpu_route = "staged"}),
+                         [](const auto& given) { return std::to_string(given.index); });
+
+TEST_P(GpuCollectives, GiveTheReferenceBitsToAStreamThatWaits) {
+  Runtime& runtime = start(GetParam());
+  CaseMaker maker(std::vector(runtime.size(), 0), 5, 60000, /*exact_sums=*/true);
+  std::mt19937 random(runtime.rank());
+  for (int step = 0; step < 4; ++step) {
+    std::vector<Case> cases;
+    std::vector<Handle> handles;
+    for (int i = 0; i < 12; ++i) {
+      Case& made = cases.emplace_back(maker.make(std::to_string(i), runtime.size()));
+      trainer().move(made.calls[runtime.rank()], random);
+      handles.push_back(start_case(runtime, made));
+    }
+    gpu::Stream consumer = trainer().context().stream(Queue::kIn);
+    for (std::size_t i = 0; i < cases.size(); ++i) {
+      const TensorView result = trainer().read(handles[i].wait_on(consumer), consumer);
+      EXPECT_EQ(difference(result, cases[i].calls[runtime.rank()].expected), "")
+          << cases[i].description;
+      handles[i].wait();
+    }
+  }
+}
+
+TEST_F(GpuJob, ResidualsOnTheGpuAreSavedAndRestoredLikeTheHosts) {
+  Runtime& runtime = start();
+  const Compression codec = Compression::parse("topk:0.1");
+  for (int step = 0; step < 4; ++step) {
+    const TensorView values = gradient({5000}, step);
+    expect_same(runtime.allreduce(trainer().compute(values), {.name = "gpu", .compression = codec}),
+                runtime.allreduce(values, {.name = "host", .compression = codec}));
+    const CompressionState state = runtime.compression_state();
+    EXPECT_EQ(state.at("gpu"), state.at("host"));
+    if (step != 1) continue;
+    runtime.release_compression_state();
+    runtime.load_compression_state(state);
+  }
+}
+
+TEST_F(GpuJob, TheStoreGivesTheHostsResultsThroughEveryCodecAndACheckpoint) {
+  Runtime& runtime = start();
+  std::vector<std::int64_t> id{getpid()};
+  const auto folder =
+      std::filesystem::temp_directory_path() /
+      ("gradwire-gpu-" + std::to_string(runtime.broadcast(view(id), 0).values<std::int64_t>()[0]));
+  KVStore store(runtime);
+  const Shape shape{300, 301};
+  store.init("gpu", trainer().compute(gradient(shape, 0)));
+  store.init("host", gradient(shape, 0));
+  store.set_optimizer(Optimizer::parse(R"({"type": "sgd", "lr": 0.1})"));
+  int step = 0;
+  for (const char* spec :
+       {"none", "2bit:0.75", "2bit:0.75", "topk:0.05", "threshold:1.5", "bf16"}) {
+    SCOPED_TRACE(spec);
+    store.set_gradient_compression(Compression::parse(spec));
+    TensorView values = gradient(shape, ++step);
+    if (step % 2 == 0) values.strides = {1, shape[0]};
+    expect_same(store.pushpull("gpu", trainer().compute(values)), store.pushpull("host", values));
+    if (step == 2) store.save(folder);
+    if (step == 4) store.load(folder);
+    store.push("gpu", trainer().compute(values));
+    store.push("host", values);
+    expect_same(store.pull("gpu", {.out = trainer().compute(values)}), store.pull("host"));
+  }
+  store.close();
+  runtime.barrier();
+  if (runtime.rank() == 0) std::filesystem::remove_all(folder);
+}
+
+TEST_F(GpuJob, RowsArePulledToAndPushedFromTheGpu) {
+  Runtime& runtime = start();
+  KVStore store(runtime);
+  for (const char* key : {"gpu", "host"}) store.init_rows(key, 1000, 8, {.init = "normal:1"});
+  store.set_optimizer(Optimizer::parse(R"({"type": "adagrad", "lr": 0.1})"));
+  std::vector<std::int64_t> ids{999, 3, 500 + runtime.rank(), 3};
+  const TensorView rows = gradient({4, 8}, 0);
+  store.row_sparse_push("gpu", trainer().compute(view(ids)), trainer().compute(rows));
+  store.row_sparse_push("host", view(ids), rows);
+  const Rows on_gpu = store.row_sparse_pull("gpu", trainer().compute(view(ids)));
+  const Rows on_host = store.row_sparse_pull("host", view(ids));
+  expect_same(on_gpu.ids, on_host.ids);
+  expect_same(on_gpu.rows, on_host.rows);
+  store.close();
+}
+
+}  // namespace
+}  // namespace gradwire::test

@@ -1,0 +1,103 @@
+"""The bindings and the benchmark with GPU tensors, on the test double of CUDA."""
+
+import json
+
+import pytest
+
+from launch import STAGED_PACKAGE, run_code, run_program
+
+BUILD = STAGED_PACKAGE.parent
+DOUBLE = {"LD_PRELOAD": BUILD / "lib" / "libfake_cuda.so"}
+
+# The double's GPU can reach host memory, so an array only has to claim that it is there.
+ON_GPU = """
+import ctypes
+import numpy as np
+import gradwire as gw
+
+class OnGpu:
+    def __init__(self, values):
+        self.values = np.array(values)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **_):
+        capsule = self.values.__dlpack__()
+        pointer_in = ctypes.pythonapi.PyCapsule_GetPointer
+        pointer_in.restype = ctypes.c_void_p
+        pointer_in.argtypes = ctypes.py_object, ctypes.c_char_p
+        ctypes.c_int32.from_address(pointer_in(capsule, b"dltensor") + 8).value = 2
+        return capsule
+
+def read(result, shape, dtype=np.float32):
+    assert result.__dlpack_device__() == (2, 0)
+    return gw.allreduce(result, op="max", out=OnGpu(np.zeros(shape, dtype))).values
+
+gw.init()
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_dlpack_tensors_on_a_gpu_go_through_the_collectives_and_the_store(ranks):
+    code = """
+base = np.arange(6000, dtype=np.float32)
+ranks = range(1, gw.size() + 1)
+mine = OnGpu(base * (gw.rank() + 1))
+assert np.array_equal(read(gw.allgather(mine), 6000 * gw.size()), np.outer(ranks, base).ravel())
+
+handle = gw.allreduce_async(mine, out=mine)
+assert handle.wait_on(0) is mine
+handle.wait()
+assert np.array_equal(mine.values, base * sum(ranks))
+
+kv = gw.KVStore("sync")
+kv.init("w", OnGpu(base.reshape(100, 60)))
+ids, rows = kv.row_sparse_pull("w", OnGpu([7, 2, 7]))
+assert read(ids, 2, np.int64).tolist() == [2, 7]
+assert np.array_equal(read(rows, (2, 60)), base.reshape(100, 60)[[2, 7]])
+pulled = kv.pushpull("w", OnGpu(base.reshape(100, 60)))
+assert np.array_equal(read(pulled, (100, 60)).ravel(), base * gw.size())
+kv.close()
+"""
+    job = run_code(ranks, ON_GPU + code, env=DOUBLE)
+    assert ("ranks 0 and 1 share a GPU" in job.stderr) == (ranks == 2)
+
+
+def test_a_gpu_that_is_not_there_is_refused_and_the_runtime_goes_on():
+    code = """
+try:
+    gw.allreduce(OnGpu([1.0]))
+except gw.InvalidArgument as error:
+    print(error)
+assert gw.allreduce(np.ones(1)) == 1
+"""
+    job = run_code(None, ON_GPU + code, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "CUDA finds none" in job.stdout or "has no CUDA" in job.stdout
+
+
+def bench(tmp_path, ranks, *arguments):
+    report = tmp_path / "report.json"
+    command = [BUILD / "bin" / "gradwire-bench", *arguments, "--json", report]
+    job = run_program(ranks, *command, env=DOUBLE)
+    return job.stdout, json.loads(report.read_text())["rows"]
+
+
+SHORT = ["--device", "cuda", "-b", "40K", "-e", "40K", "-n", "1", "-w", "0"]
+
+
+def test_the_benchmark_checks_every_codec_on_the_gpu(tmp_path):
+    _, rows = bench(tmp_path, None, "codec", *SHORT)
+    assert [row["wrong"] for row in rows] == [0] * 5
+
+
+@pytest.mark.parametrize(("ranks", "has_peer"), [(1, True), (2, False)])
+def test_the_benchmark_compares_with_bare_nccl_where_it_is_in_use(tmp_path, ranks, has_peer):
+    _, (row,) = bench(tmp_path, ranks, "allreduce", *SHORT)
+    assert row["wrong"] == 0
+    assert (row["nccl_time_us"] is not None) == has_peer
+
+
+def test_info_shows_the_route(tmp_path):
+    shown, _ = bench(tmp_path, 2, "info")
+    assert "staged through pinned memory and MPI, because ranks 0 and 1 share a GPU" in shown
