@@ -19,7 +19,7 @@ def _ours(program: Path) -> float:
         options = ["--device", "cuda", "--compression", f"topk:{_RATIO}", "-c", "0"]
         command = [str(program), "codec", *options, "-e", str(_BYTES), "--json", report.name]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=300)
-        return float(json.loads(Path(report.name).read_text())["rows"][0]["encode_us"])
+        return float(json.loads(Path(report.name).read_text())["results"][0]["encode_us"])
 
 
 def _theirs(magnitudes: torch.Tensor) -> float:

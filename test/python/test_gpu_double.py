@@ -80,7 +80,7 @@ def bench(tmp_path, ranks, *arguments):
     report = tmp_path / "report.json"
     command = [BUILD / "bin" / "gradwire-bench", *arguments, "--json", report]
     job = run_program(ranks, *command, env=DOUBLE)
-    return job.stdout, json.loads(report.read_text())["rows"]
+    return job.stdout, json.loads(report.read_text())["results"]
 
 
 SHORT = ["--device", "cuda", "-b", "40K", "-e", "40K", "-n", "1", "-w", "0"]
