@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 
 constexpr int kClockQuestions = 8;
 constexpr Duration kSendEvery = 200ms;
-constexpr std::size_t kBatchBytes = 8192;
+constexpr std::size_t kBatchBytes = 16384;
 
 }  // namespace
 
@@ -69,28 +69,27 @@ void Timeline::record(std::string_view name, std::string_view detail, TimePoint 
 }
 
 void Timeline::write_records(int rank, Duration clock_offset, WireReader records) {
-  while (file_ && !records.rest().empty()) {
+  if (!file_) return;
+  TraceFile::Batch batch{rank, {records.rest().begin(), records.rest().end()}};
+  std::vector<TraceFile::Event>& events = batch.events;
+  for (records = WireReader(batch.bytes); !records.rest().empty();) {
     const std::uint64_t track = ++tracks_;
     const std::string_view name = records.text();
     const std::string_view detail = records.text();
     const Duration begin = Duration(records.signed_number()) + clock_offset;
-    file_->begin(rank, track, name, begin, detail);
+    events.push_back({true, track, begin, name, detail});
     std::string_view open_stage;
     for (std::size_t stages = records.length(); stages > 0; --stages) {
       const std::string_view stage = records.text();
       const Duration at = begin + Duration(records.signed_number());
-      if (!open_stage.empty()) file_->end(rank, track, open_stage, at);
-      file_->begin(rank, track, open_stage = stage, at);
+      if (!open_stage.empty()) events.push_back({false, track, at, open_stage});
+      events.push_back({true, track, at, open_stage = stage});
     }
     const Duration end = begin + Duration(records.signed_number());
-    if (!open_stage.empty()) file_->end(rank, track, open_stage, end);
-    file_->end(rank, track, name, end);
+    if (!open_stage.empty()) events.push_back({false, track, end, open_stage});
+    events.push_back({false, track, end, name});
   }
-  if (file_ && !file_->flush()) {
-    log_(Severity::kError,
-         "cannot write the timeline any more, so it ends here: is the disk full?");
-    file_.reset();
-  }
+  file_->add(std::move(batch));
 }
 
 void Timeline::send_records(Kind kind) {
@@ -116,6 +115,12 @@ void Timeline::on_message(int source, ConstBytes body) {
 }
 
 bool Timeline::step() {
+  if (file_) file_->poll();
+  if (file_ && file_->failed() && file_->idle()) {
+    log_(Severity::kError,
+         "cannot write the timeline any more, so it ends here: is the disk full?");
+    file_.reset();
+  }
   if (questions_left_ > 0 || sent_last_) return false;
   const std::size_t bytes = records_.bytes().size();
   const bool due = bytes >= kBatchBytes || (bytes > 0 && host_.now() - sent_at_ >= kSendEvery);
@@ -131,11 +136,16 @@ Attention Timeline::attention() const {
 }
 
 bool Timeline::finished() const {
-  return host_.rank() == 0 ? ranks_done_ == host_.shape().ranks : sent_last_;
+  if (host_.rank() != 0) return sent_last_;
+  return ranks_done_ == host_.shape().ranks && (!file_ || file_->idle());
 }
 
 void Timeline::fail(const std::exception_ptr& /*error*/) {
-  if (host_.rank() == 0) return write_records(0, clock_offset_, WireReader(records_.bytes()));
+  if (host_.rank() == 0) {
+    write_records(0, clock_offset_, WireReader(records_.bytes()));
+    if (file_) file_->drain();  // the process may exit at any moment
+    return;
+  }
   // They get in if rank 0 has not failed yet, which it learns of only after this message.
   if (!sent_last_) send_records(Kind::kRecords);
 }

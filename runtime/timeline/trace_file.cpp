@@ -1,62 +1,99 @@
 #include "runtime/timeline/trace_file.hpp"
 
+#include <fmt/compile.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
 #include "gradwire/error.hpp"
 
 namespace gradwire {
 namespace {
 
-constexpr std::string_view kEnding = "\n]\n";
+using namespace std::chrono_literals;
 
-std::string json_string(std::string_view text) {
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+constexpr std::string_view kEnding = "\n]\n";
+constexpr std::size_t kMostWaitingBytes = std::size_t{64} << 20;
+constexpr Duration kLongestDrain = 2s;
+
+void append_string(std::string& json, std::string_view text) {
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
+  if (std::all_of(text.begin(), text.end(), is_plain)) {
+    json.append("\"").append(text).append("\"");
+  } else {
+    json += nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  }
+}
+
+std::string to_json(const std::vector<TraceFile::Batch>& batches) {
+  std::string json;
+  for (const TraceFile::Batch& batch : batches) {
+    for (const TraceFile::Event& event : batch.events) {
+      const auto nanoseconds = std::max(event.time, 0ns).count();
+      json += ",\n";
+      json += fmt::format(
+          FMT_COMPILE(
+              R"({{"ph":"{}","cat":"gradwire","pid":{},"id2":{{"local":"{:#x}"}},"ts":{}.{:03},"name":)"),
+          event.begins ? 'b' : 'e', batch.rank, event.track, nanoseconds / 1000,
+          nanoseconds % 1000);
+      append_string(json, event.name);
+      if (!event.detail.empty()) {
+        append_string(json += R"(,"args":{"detail":)", event.detail);
+        json += '}';
+      }
+      json += '}';
+    }
+  }
+  return json;
 }
 
 }  // namespace
 
 TraceFile::TraceFile(const std::string& path, int ranks) : file_(path, std::ios::binary) {
+  std::string json;
   for (int rank = 0; rank < ranks; ++rank) {
-    unwritten_ +=
+    json +=
         fmt::format(R"({}{{"ph":"M","pid":{},"name":"process_name","args":{{"name":"rank {}"}}}})",
                     rank == 0 ? "[\n" : ",\n", rank, rank);
   }
-  if (!flush()) {
+  if (!write(std::move(json))) {
     throw InvalidArgument(fmt::format("cannot write the timeline to '{}': {}", path,
                                       std::generic_category().message(errno)));
   }
 }
 
-void TraceFile::begin(int rank, std::uint64_t track, std::string_view name, Duration time,
-                      std::string_view detail) {
-  add('b', rank, track, name, time, detail);
+void TraceFile::add(Batch batch) {
+  waiting_bytes_ += batch.bytes.size();
+  failed_ = failed_ || waiting_bytes_ > kMostWaitingBytes;
+  if (!failed_ && !batch.events.empty()) waiting_.push_back(std::move(batch));
 }
 
-void TraceFile::end(int rank, std::uint64_t track, std::string_view name, Duration time) {
-  add('e', rank, track, name, time, {});
+void TraceFile::poll() {
+  if (writing_.valid()) {
+    if (writing_.wait_for(0s) != std::future_status::ready) return;
+    if (!writing_.get()) failed_ = true;
+  }
+  waiting_bytes_ = 0;
+  if (failed_) waiting_.clear();
+  if (waiting_.empty()) return;
+  writing_ = std::async(std::launch::async, [this, batches = std::exchange(waiting_, {})] {
+    return write(to_json(batches));
+  });
 }
 
-void TraceFile::add(char phase, int rank, std::uint64_t track, std::string_view name, Duration time,
-                    std::string_view detail) {
-  unwritten_ += ",\n";
-  unwritten_ += fmt::format(
-      R"({{"ph":"{}","cat":"gradwire","pid":{},"id2":{{"local":"{:#x}"}},"ts":{:.3f},"name":{})",
-      phase, rank, track, to_seconds(std::max(time, Duration{})) * 1e6, json_string(name));
-  if (!detail.empty()) unwritten_ += fmt::format(R"(,"args":{{"detail":{}}})", json_string(detail));
-  unwritten_ += '}';
+void TraceFile::drain() {
+  const TimePoint deadline = std::chrono::steady_clock::now() + kLongestDrain;
+  for (poll(); !idle() && writing_.wait_until(deadline) == std::future_status::ready;) poll();
 }
 
-bool TraceFile::flush() {
-  if (unwritten_.empty()) return file_.good();
-  unwritten_ += kEnding;
-  file_ << unwritten_ << std::flush;
+bool TraceFile::write(std::string text) {
+  text += kEnding;
+  file_ << text << std::flush;
   file_.seekp(-std::ssize(kEnding), std::ios::cur);
-  unwritten_.clear();
   return file_.good();
 }
 

@@ -1,8 +1,10 @@
 // The timeline and the search for a straggler, on simulated ranks whose clocks differ by minutes.
 
 #include <gmock/gmock.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -27,12 +29,11 @@ struct Span {
 
 class Trace {
  public:
-  explicit Trace(Cluster& cluster) {
+  explicit Trace(Cluster& cluster) : file_(std::make_shared<TraceFile>(path_, cluster.size())) {
     for (int rank = 0; rank < cluster.size(); ++rank) {
       Coordinator& coordinator = cluster.coordinator(rank);
-      const auto file = rank == 0 ? std::make_shared<TraceFile>(path_, cluster.size()) : nullptr;
       coordinator.run(cluster.now(rank), [&] {
-        coordinator.open_timeline(coordinator.reserve_channel(), file,
+        coordinator.open_timeline(coordinator.reserve_channel(), rank == 0 ? file_ : nullptr,
                                   [&cluster, rank] { return cluster.now(rank); });
       });
     }
@@ -40,8 +41,11 @@ class Trace {
   }
   ~Trace() { std::filesystem::remove(path_); }
 
-  /// As the file holds them now. Throws if it is not JSON.
+  [[nodiscard]] bool is_written() const { return file_->idle(); }
+
+  /// Those that have reached rank 0. Throws if the file is not JSON.
   [[nodiscard]] std::vector<Span> spans(const std::string& name) const {
+    file_->drain();
     std::map<std::string, Span> by_track;
     for (const auto& event : nlohmann::json::parse(std::ifstream(path_))) {
       if (event.at("ph") == "M") continue;
@@ -60,6 +64,7 @@ class Trace {
 
  private:
   std::string path_ = testing::TempDir() + "gradwire-trace-" + std::to_string(getpid()) + ".json";
+  std::shared_ptr<TraceFile> file_;
 };
 
 auto has_stages(const std::vector<std::string>& stages) {
@@ -130,8 +135,30 @@ TEST(Timeline, OfAFailedJobOpensAndShowsWhatWasStuck) {
   const Request second = sum(cluster, 0, "stuck");
   EXPECT_THAT(trace.spans("stuck"), testing::IsEmpty());
   ASSERT_TRUE(cluster.run_until([&] { return first->done() && second->done(); }));
+  EXPECT_TRUE(trace.is_written()) << "before the error reaches the program";
   const auto stuck = has_stages({"waiting for other ranks"});
   EXPECT_THAT(trace.spans("stuck"), ElementsAre(stuck, stuck));
+}
+
+TEST(Timeline, EndsWithAnErrorInTheLogWhenTheDiskIsFullAndTheJobGoesOn) {
+  Cluster cluster({0}, {});
+  const Trace trace(cluster);
+  rlimit usual{};
+  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &usual), 0);
+  const rlimit full{0, usual.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &full);
+  sum(cluster, 0, "lost");
+  cluster.run_for(300ms);
+  const std::vector<Span> spans = trace.spans("lost");
+  setrlimit(RLIMIT_FSIZE, &usual);
+  std::signal(SIGXFSZ, handler);
+
+  EXPECT_THAT(spans, testing::IsEmpty());
+  const Request later = sum(cluster, 0, "later");
+  cluster.settle();
+  EXPECT_TRUE(later->done() && !later->error());
+  EXPECT_THAT(cluster.log(0), testing::HasSubstr("cannot write the timeline any more"));
 }
 
 TEST(Straggler, IsTheRankThatSubmitsLastAndEveryRankKnowsIt) {
