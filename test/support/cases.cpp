@@ -212,6 +212,10 @@ Case CaseMaker::make(const std::string& name, int present) {
   ReduceOptions options{.name = name,
                         .op = static_cast<ReduceOp>(pick() % (pick() % 2 == 0 ? 2 : 5))};
   if (dtype == DType::kBool && options.op == ReduceOp::kAverage) options.op = ReduceOp::kSum;
+  // The product of more integers than this could outgrow the reference's double.
+  if (!is_floating(dtype) && options.op == ReduceOp::kProduct && ranks > 20) {
+    options.op = ReduceOp::kMax;
+  }
   if (is_floating(dtype) && pick() % 3 == 0) {
     options.prescale = exact_sums_ ? 0.5 : 0.3;
     options.postscale = 1.7;
