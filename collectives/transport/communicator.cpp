@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 #include <thread>
+#include <tuple>
 
 #include "collectives/transport/mpi_check.hpp"
 #include "collectives/transport/mpi_process.hpp"
@@ -36,6 +37,7 @@ void Communicator::wait_until(const std::function<bool()>& done, std::string_vie
     const Duration waited = Clock::now() - start;
     if (timeout_ > 0s && waited > timeout_) {
       timed_out_ = true;
+      std::ignore = new auto(lent_);  // for as long as the process lives
       mpi_process::mark_failed();
       throw TimeoutError(
           fmt::format("rank {} waited {:g} s for the other ranks while {}: check that every rank "
@@ -62,17 +64,17 @@ void Communicator::wait(MPI_Request& request, std::string_view doing) {
 
 std::vector<std::string> Communicator::gather(const std::string& text) {
   const auto ranks = static_cast<std::size_t>(size_);
-  const int length = mpi_count(text.size());
-  std::vector<int> lengths(ranks);
+  const int& length = lend(mpi_count(text.size()));
+  auto& lengths = lend(std::vector<int>(ranks));
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, comm_, &request),
             "MPI_Iallgather");
   wait(request, "starting");
 
-  std::vector<int> offsets(ranks + 1);
+  auto& offsets = lend(std::vector<int>(ranks + 1));
   std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
-  std::string joined(static_cast<std::size_t>(offsets.back()), '\0');
-  check_mpi(MPI_Iallgatherv(text.data(), length, MPI_CHAR, joined.data(), lengths.data(),
+  auto& joined = lend(std::string(static_cast<std::size_t>(offsets.back()), '\0'));
+  check_mpi(MPI_Iallgatherv(lend(text).data(), length, MPI_CHAR, joined.data(), lengths.data(),
                             offsets.data(), MPI_CHAR, comm_, &request),
             "MPI_Iallgatherv");
   wait(request, "starting");
@@ -90,7 +92,7 @@ int Communicator::host_leader() {
   MPI_Comm host = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host),
             "MPI_Comm_split_type");
-  int leader = rank_;
+  int& leader = lend(rank_);
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Ibcast(&leader, 1, MPI_INT, 0, host, &request), "MPI_Ibcast");
   wait(request, "starting");

@@ -5,6 +5,7 @@
 #include <mpi.h>
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -38,13 +39,20 @@ class Communicator {
   /// The time that a small message takes one way, roughly.
   Duration measure_latency();
 
+  /// Memory for a collective to work on. MPI cannot cancel one, so it outlives a timeout.
+  template <class T>
+  T& lend(T value) {
+    return *static_cast<T*>(lent_.emplace_back(std::make_shared<T>(std::move(value))).get());
+  }
+
   /// Waits for `request`. At the deadline it throws TimeoutError, and the job has failed.
   void wait(MPI_Request& request, std::string_view doing);
   /// The same for any condition that polling MPI brings about.
   void wait_until(const std::function<bool()>& done, std::string_view doing);
 
  private:
-  MPI_Comm comm_ = MPI_COMM_NULL;
+  std::vector<std::shared_ptr<void>> lent_;
+  MPI_Comm& comm_ = lend<MPI_Comm>(MPI_COMM_NULL);
   Duration timeout_;
   bool timed_out_ = false;
   int rank_ = 0;

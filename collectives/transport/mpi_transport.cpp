@@ -169,7 +169,7 @@ void MpiTransport::open_mail(const MPI_Status& status, const Deliver& deliver) {
 }
 
 void MpiTransport::close() {
-  std::uint64_t expected = 0;
+  auto& expected = communicator_->lend(std::uint64_t{0});
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Ireduce_scatter_block(messages_posted_.data(), &expected, 1, MPI_UINT64_T, MPI_SUM,
                                       communicator_->get(), &request),

@@ -57,7 +57,7 @@ void Client::try_with_service(const std::function<void(StoreService&)>& use) noe
       if (const auto service = service_.lock(); service && !coordinator.failure()) use(*service);
     });
   } catch (const StateError&) {
-    // In a forked child the service is the parent's business.
+    return;  // in a forked child the service is the parent's business
   }
 }
 

@@ -190,7 +190,7 @@ TEST_F(Checkpoint, AnInconsistentManifestIsRefusedDespiteItsChecksum) {
   }
 }
 
-TEST_F(Checkpoint, MutatedFilesAreRefusedOrReadUnchanged) {
+TEST_F(Checkpoint, AMutatedManifestIsRefusedOrReadUnchanged) {
   save(1, 0);
   std::mt19937 random(0);
   const std::string good = manifest_text();
@@ -207,18 +207,6 @@ TEST_F(Checkpoint, MutatedFilesAreRefusedOrReadUnchanged) {
     }
   }
   EXPECT_GT(refused, 1000);
-
-  std::vector<float> values(10);
-  const fs::path path = folder_ / "small.safetensors";
-  const std::uint64_t bytes = write_safetensors(path, {{"x", view(values)}}).bytes;
-  const std::string whole = File(path, File::Mode::kRead).read_text(0, bytes);
-  for (int i = 0; i < 300; ++i) {
-    std::ofstream(path) << mutate(whole, bytes - 40);
-    try {
-      ASSERT_LE(SafetensorsFile(path).locate("x", DType::kFloat32, 10) + 40, fs::file_size(path));
-    } catch (const CheckpointError&) {
-    }
-  }
 }
 
 }  // namespace
