@@ -31,6 +31,7 @@ class Job : public testing::Test {
   float rank_sum = static_cast<float>(size * (size - 1)) / 2;
 };
 
+// NOLINTBEGIN(readability-identifier-naming): spelt like GoogleMock's own matchers
 MATCHER(Succeeds, "") {
   *result_listener << gw_last_error();
   return arg == GW_OK;
@@ -40,6 +41,7 @@ MATCHER_P(IsRefusedFor, cause, "") {
   *result_listener << gw_last_error();
   return arg == GW_INVALID_ARGUMENT && testing::Value(gw_last_error(), testing::HasSubstr(cause));
 }
+// NOLINTEND(readability-identifier-naming)
 
 /// A vector of floats, and the gw_tensor that views it.
 struct Floats {
