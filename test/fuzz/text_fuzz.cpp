@@ -77,8 +77,8 @@ TEST(Fuzz, OptimizerOptions) {
       R"({"type":"adamw","betas":[0.9,0.99],"schedule":{"type":"cosine","decay_steps":100}})",
       R"({"type":"sgd","schedule":{"type":"polynomial","decay_steps":1,"cycle":true,"power":2}})",
       R"({"type":"adagrad","schedule":{"type":"piecewise","boundaries":[3],"values":[1,0.5]}})",
-      R"({"type":"adam","schedule":{"type":"exponential","decay_steps":2,"decay_rate":0.5,)"
-      R"("warmup_steps":4}})"};
+      R"({"type":"adam","schedule":{"type":"exponential","decay_steps":2,"decay_rate":0.5,
+          "warmup_steps":4}})"};
   fuzz(20'000, [&](Mutator& mutator) {
     const std::string json = mutator.damage_text(mutator.pick(valid));
     const auto optimizer = unless_refused([&] { return store::resolve(Optimizer::parse(json)); });

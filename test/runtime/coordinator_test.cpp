@@ -51,7 +51,7 @@ void wait(Cluster& cluster, const std::vector<Request>& requests) {
 
 template <class Error, class Matcher>
 void expect_error(Cluster& cluster, const std::shared_ptr<Completion>& completion,
-                  Matcher matcher) {
+                  const Matcher& matcher) {
   EXPECT_THAT([&] { wait(cluster, completion); }, ThrowsMessage<Error>(matcher));
 }
 
