@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "scheduler/eager.hpp"
+
 namespace gradwire {
 namespace {
 
@@ -20,9 +22,6 @@ constexpr double kMaxSlackSeconds = 12e-3;
 constexpr double kSlackMemorySeconds = 0.1;
 constexpr std::size_t kMinMessageBytes = 8 * kKiB;
 constexpr std::size_t kMaxMessageBytes = 512 * kKiB;
-// Up to this size MPI over TCP sends at once. A larger message waits for a handshake, which costs
-// a nap at each end, and so pays only on a link that is too fast for napping.
-constexpr std::size_t kEagerBytes = 63 * kKiB;
 constexpr std::size_t kMaxWindowBytes = 12 * kMiB;
 // A host's slices stay in the L2 cache between being copied and being reduced.
 constexpr std::size_t kHostSliceBytes = 256 * kKiB;

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "scheduler/eager.hpp"
 #include "scheduler/pacer.hpp"
 #include "scheduler/slice_order.hpp"
 
@@ -131,6 +132,14 @@ TEST(Pacer, WidensTheWindowOnlyWhilePausesLetTheLinkRunDry) {
   }
   stream(pacer, 120e6);
   EXPECT_NEAR(pacer.window_bytes(), calm_window, 1000);
+}
+
+TEST(Eager, OnlyASmallRoundIsCutToAvoidHandshakes) {
+  constexpr std::size_t kFastSlice = 1 << 20;
+  const Job small{.units = 1 << 16, .unit_bits = 32};
+  EXPECT_EQ(slice_bytes_for(std::vector(1, small), kFastSlice, 2), 2 * kEagerBytes);
+  EXPECT_EQ(slice_bytes_for(std::vector(4, small), kFastSlice, 2), kFastSlice);
+  EXPECT_EQ(slice_bytes_for(std::vector(1, small), 8192, 2), 8192);
 }
 
 TEST(Pacer, KeepsWhatTheUserFixed) {
