@@ -22,7 +22,7 @@ import gradwire as gw
 import gradwire.torch as hvd
 
 UNITS = {"K": 10, "M": 20}
-GOALS = {"cnn": 0.85, "lstm": 300.0}
+GOALS = {"cnn": 0.85, "lstm": 350.0}
 STANDARD = ["ddp:1", "ddp:4", "ddp:25", "gradwire", "overlap"]
 
 
