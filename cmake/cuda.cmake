@@ -3,6 +3,8 @@
 
 set(GRADWIRE_CUDA AUTO CACHE STRING "Build for GPUs: ON, OFF, or AUTO if there is a CUDA toolkit")
 set_property(CACHE GRADWIRE_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(GRADWIRE_NCCL AUTO CACHE STRING "Build a GPU build with NCCL: ON, OFF, or AUTO if it is found")
+string(TOUPPER "${GRADWIRE_NCCL}" nccl_wanted)
 string(TOUPPER "${GRADWIRE_CUDA}" wanted)
 set(GRADWIRE_CUDA_BUILT OFF)
 set(GRADWIRE_NCCL_VERSION 0)
@@ -36,11 +38,18 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which does not know that nvcc has C++20
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_INCLUDE_DIRS}
-  PATH_SUFFIXES include)
-find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ENV NCCL_HOME ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
+if(NOT nccl_wanted)
+  return()
+endif()
+find_path(NCCL_INCLUDE_DIR nccl.h
+  HINTS ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
+  HINTS ENV NCCL_HOME ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
 if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
-  message(NOTICE "gradwire: no NCCL was found (set NCCL_HOME), so GPU tensors will be staged through MPI")
+  if(NOT nccl_wanted STREQUAL AUTO)
+    message(FATAL_ERROR "GRADWIRE_NCCL=${GRADWIRE_NCCL}, but no NCCL was found: set NCCL_HOME")
+  endif()
+  message(NOTICE "gradwire: no NCCL was found (set NCCL_HOME), so GPU tensors will be staged")
   return()
 endif()
 file(STRINGS ${NCCL_INCLUDE_DIR}/nccl.h version_line REGEX "^#define NCCL_VERSION_CODE")
