@@ -1,5 +1,6 @@
 // The seam in front of CUDA and NCCL. Production puts the libraries behind it, and the tests a
-// double whose streams run late. No call waits for the device. A failure throws TransportError.
+// double whose streams run late. No call waits for the device, unless it says so. A failure throws
+// TransportError.
 #pragma once
 
 #include <array>
@@ -65,6 +66,8 @@ class NcclCommunicator {
   virtual void close() = 0;
   /// Begins to end its calls, which may never end otherwise.
   virtual void abort() noexcept = 0;
+  /// Waits for close or abort. Until one has ended, a call may yet reach the stream.
+  [[nodiscard]] virtual bool ends_within(Duration limit) const = 0;
 };
 
 /// One GPU. Any thread may call it, and keeps its own current device.

@@ -29,6 +29,15 @@ TensorView tensor_in(Buffer memory, DType dtype, Shape shape) {
 
 }  // namespace
 
+/// A buffer's deleter.
+struct Context::Loan {
+  std::shared_ptr<Context> context;
+  Size size;
+  std::vector<Stream> users{};
+
+  void operator()(std::byte* memory) const { context->give_back(*this, memory); }
+};
+
 Context::Context(std::unique_ptr<Backend> backend, int index, Duration patience)
     : backend_(std::move(backend)), index_(index), patience_(patience) {}
 
@@ -36,7 +45,7 @@ Context::~Context() {
   for (const auto& [size, spares] : spare_memory_) {
     for (const Spare& spare : spares) {
       backend_->free(size.first, spare.memory);
-      if (spare.released != nullptr) backend_->destroy_event(spare.released);
+      for (RawEvent event : spare.released) backend_->destroy_event(event);
     }
   }
   for (RawEvent event : spare_events_) backend_->destroy_event(event);
@@ -46,21 +55,23 @@ std::byte* Context::reuse(Size size) {
   const std::lock_guard lock(mutex_);
   std::vector<Spare>& spares = spare_memory_[size];
   const auto found = std::ranges::find_if(spares, [this](const Spare& spare) {
-    return spare.released == nullptr || backend_->has_happened(spare.released);
+    return std::ranges::all_of(spare.released,
+                               [this](RawEvent event) { return backend_->has_happened(event); });
   });
   if (found == spares.end()) return nullptr;
-  const Spare taken = std::exchange(*found, spares.back());
-  spares.pop_back();
-  if (taken.released != nullptr) spare_events_.push_back(taken.released);
-  return taken.memory;
+  std::byte* const memory = found->memory;
+  spare_events_.insert(spare_events_.end(), found->released.begin(), found->released.end());
+  spares.erase(found);
+  return memory;
 }
 
-void Context::give_back(Size size, std::byte* memory, std::optional<Stream> user) noexcept {
+void Context::give_back(const Loan& loan, std::byte* memory) noexcept {
   try {
-    RawEvent released = user ? take_event() : nullptr;
-    if (user) backend_->record(released, *user);
+    Spare spare{memory};
+    for (Stream user : loan.users)
+      backend_->record(spare.released.emplace_back(take_event()), user);
     const std::lock_guard lock(mutex_);
-    spare_memory_[size].push_back({memory, released});
+    spare_memory_[loan.size].push_back(std::move(spare));
   } catch (const std::exception&) {
     return;  // CUDA has failed or shut down. The memory is never reused, which is safe.
   }
@@ -70,9 +81,16 @@ Buffer Context::take(Space space, std::size_t bytes, std::optional<Stream> user)
   const Size size{space, pooled_bytes(bytes)};
   std::byte* memory = reuse(size);
   if (memory == nullptr) memory = backend_->allocate(space, size.second);
-  return {memory, [self = shared_from_this(), size, user](std::byte* released) {
-            self->give_back(size, released, user);
-          }};
+  Loan loan{shared_from_this(), size};
+  if (user) loan.users.push_back(*user);
+  return {memory, std::move(loan)};
+}
+
+void Context::note_use(const TensorView& tensor, Stream user) {
+  Loan* const loan = std::get_deleter<Loan>(tensor.owner);
+  if (loan == nullptr) return;
+  const std::lock_guard lock(loan->context->mutex_);
+  if (std::ranges::count(loan->users, user) == 0) loan->users.push_back(user);
 }
 
 TensorView Context::allocate(DType dtype, Shape shape, Stream user) {
@@ -178,12 +196,17 @@ std::shared_ptr<NcclCommunicator> Context::start_nccl(const NcclMember& member) 
 }
 
 bool Context::abort(Duration limit) {
+  std::vector<std::shared_ptr<NcclCommunicator>> live;
   {
     const std::lock_guard lock(mutex_);
     for (const auto& known : communicators_) {
-      if (const auto communicator = known.lock()) communicator->abort();
+      if (auto communicator = known.lock()) live.push_back(std::move(communicator));
     }
   }
+  // All at once: one's kernel may be queued behind another's.
+  for (const auto& communicator : live) communicator->abort();
+  if (!std::ranges::all_of(live, [&](const auto& one) { return one->ends_within(limit); }))
+    return false;
   try {
     return std::ranges::all_of(kQueues,
                                [&](Queue queue) { return happens_within(mark(queue), limit); });

@@ -36,6 +36,8 @@ class Context : public std::enable_shared_from_this<Context> {
 
   /// With a `user` stream, the memory is not reused before that stream's work up to its release.
   Buffer take(Space space, std::size_t bytes, std::optional<Stream> user = std::nullopt);
+  /// Adds a user to a tensor that was allocated here. It leaves any other tensor alone.
+  static void note_use(const TensorView& tensor, Stream user);
   /// A dense, uninitialised tensor on the device, for use on `user`.
   TensorView allocate(DType dtype, Shape shape, Stream user);
   TensorView allocate_pinned(DType dtype, Shape shape);
@@ -67,13 +69,14 @@ class Context : public std::enable_shared_from_this<Context> {
  private:
   struct Spare {
     std::byte* memory;
-    /// Null, or what must have happened before the memory is reused.
-    RawEvent released;
+    /// What must have happened before the memory is reused.
+    std::vector<RawEvent> released{};
   };
   using Size = std::pair<Space, std::size_t>;
+  struct Loan;
 
   std::byte* reuse(Size size);
-  void give_back(Size size, std::byte* memory, std::optional<Stream> user) noexcept;
+  void give_back(const Loan& loan, std::byte* memory) noexcept;
   RawEvent take_event();
   [[nodiscard]] bool happens_within(const Event& event, Duration limit) const;
 

@@ -6,6 +6,7 @@
 #include <bit>
 #include <future>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "gradwire/error.hpp"
@@ -102,12 +103,13 @@ class Communicator final : public NcclCommunicator {
 
   ~Communicator() override {
     abort();
-    if (ended_.valid()) ended_.wait_for(10s);
+    std::ignore = ends_within(10s);
   }
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
   void issue(std::span<const NcclCall> calls) override {
+    issuing_ = true;
     on_device_([&] {
       check(ncclGroupStart(), "ncclGroupStart");
       ncclResult_t result = ncclSuccess;
@@ -124,6 +126,12 @@ class Communicator final : public NcclCommunicator {
     ncclResult_t state = ncclSuccess;
     check(ncclCommGetAsyncError(comm_, &state), "ncclCommGetAsyncError");
     check(state, "the background");
+    if (state == ncclSuccess && std::exchange(issuing_, false)) {
+      // Some versions keep an unfinished group in the issuing thread's storage until the next call
+      // on its communicator, and crash if that thread turns to another communicator first.
+      int ranks = 0;
+      check(ncclCommCount(comm_, &ranks), "ncclCommCount");
+    }
     return state == ncclSuccess;
   }
 
@@ -131,6 +139,10 @@ class Communicator final : public NcclCommunicator {
 
   void abort() noexcept override {
     end_with([](ncclComm_t comm) { ncclCommAbort(comm); });
+  }
+
+  [[nodiscard]] bool ends_within(Duration limit) const override {
+    return ended_.valid() && ended_.wait_for(limit) == std::future_status::ready;
   }
 
  private:
@@ -150,6 +162,7 @@ class Communicator final : public NcclCommunicator {
   cudaStream_t stream_;
   NcclLibrary::OnDevice on_device_;
   ncclComm_t comm_ = nullptr;
+  bool issuing_ = false;
   std::future<void> ended_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "collectives/device/context.hpp"
 #include "runtime/driver.hpp"
 
 namespace gradwire {
@@ -30,8 +31,12 @@ TensorView Handle::wait_on(void* stream) const {
     return done() || hold_up;
   };
   if (!done()) driver_->wait(is_queued);
-  if (done()) return wait();
-  hold_up(stream);
+  if (done()) {
+    result = wait();
+  } else {
+    hold_up(stream);
+  }
+  gpu::Context::note_use(result, stream);
   return result;
 }
 

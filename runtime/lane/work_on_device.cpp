@@ -38,7 +38,8 @@ gpu::Source& Work::source() {
 
 // Queue::kOut is behind the piece's work.
 void Work::on_queued(std::size_t units) {
-  if ((on_device_->units_queued += units) < units_ || !operation() || error_) return;
+  on_device_->units_queued += units;
+  if (on_device_->units_queued < units_ || !operation() || error_) return;
   const std::shared_ptr<gpu::Context> context = place_.gpu.bound();
   const std::optional<TensorView>& strided = operation()->out;
   if (strided) context->copy(gpu::Queue::kOut, output_, *strided);

@@ -122,6 +122,7 @@ class FakeNccl::Communicator final : public gpu::NcclCommunicator {
 
   void close() override { nccl_.closed_ += std::exchange(closed_, true) ? 0 : 1; }
   void abort() noexcept override { nccl_.aborted_ += std::exchange(*aborted_, true) ? 0 : 1; }
+  [[nodiscard]] bool ends_within(Duration /*limit*/) const override { return closed_ || *aborted_; }
 
  private:
   void enqueue() {

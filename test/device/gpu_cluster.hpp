@@ -49,6 +49,7 @@ class GpuCluster {
 
   std::vector<Request> sum_everywhere(std::int64_t count, const ReduceOptions& options) {
     std::vector<Request> requests;
+    requests.reserve(cluster_.size());
     for (int rank = 0; rank < cluster_.size(); ++rank)
       requests.push_back(sum(rank, counting(rank, count), options));
     return requests;

@@ -70,10 +70,12 @@ class Kernels : public testing::Test {
                                    const std::vector<Range>& ranges) {
     gpu::Source source{gradient};
     std::vector<gpu::Encoding> runs;
+    runs.reserve(ranges.size());
     for (const Range range : ranges) runs.push_back({&source, range});
     gpu::StagedBlocks staged(context(), compression, runs);
     while (!staged.advance()) context().wait(context().mark(Queue::kIn));
     std::vector<Block> blocks;
+    blocks.reserve(runs.size());
     for (std::size_t i = 0; i < runs.size(); ++i)
       blocks.emplace_back(staged.block(i).begin(), staged.block(i).end());
     return blocks;

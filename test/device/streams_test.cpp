@@ -19,7 +19,7 @@ Settings impatient(Route route = Route::kAuto) {
 }
 
 template <class Error, class Matcher>
-void expect_error(const Request& request, Matcher matcher) {
+void expect_error(const Request& request, const Matcher& matcher) {
   ASSERT_TRUE(request->error());
   EXPECT_THAT([&] { std::rethrow_exception(request->error()); }, ThrowsMessage<Error>(matcher));
 }
@@ -111,7 +111,7 @@ TEST_P(OnEitherRoute, AConsumerCanQueueBehindAResultThatIsNotThereYet) {
   EXPECT_THAT(seen.values<float>(), testing::ElementsAre(2000, 2004, 2008));
 }
 
-TEST_P(OnEitherRoute, ADroppedResultIsNotReusedWhileItsStreamMayStillReadIt) {
+TEST_P(OnEitherRoute, ADroppedResultIsNotReusedWhileAStreamMayStillReadIt) {
   GpuCluster cluster({0}, impatient(GetParam()));
   const auto result_of = [&](Queue queue) {
     const Request request = cluster.sum(0, cluster.counting(0, 700, queue), {});
@@ -120,18 +120,24 @@ TEST_P(OnEitherRoute, ADroppedResultIsNotReusedWhileItsStreamMayStillReadIt) {
   };
   TensorView first = result_of(Queue::kOut);
   const void* const memory = first.data;
-  const auto reading = block(cluster, 0, Queue::kOut);
+  gpu::Context& trainer = cluster.trainer(0).context();
+  gpu::Context::note_use(first, trainer.stream(Queue::kIn));
+  const std::map<Queue, std::shared_ptr<bool>> readers = {
+      {Queue::kOut, block(cluster, 0, Queue::kOut)}, {Queue::kIn, block(cluster, 0, Queue::kIn)}};
   first = {};
-  const TensorView second = result_of(Queue::kWire);
-  EXPECT_NE(second.data, memory);
-  *reading = true;
-  cluster.trainer(0).context().wait(cluster.trainer(0).context().mark(Queue::kOut));
+  std::vector<TensorView> later;
+  for (const Queue queue : {Queue::kOut, Queue::kIn}) {
+    EXPECT_NE(later.emplace_back(result_of(Queue::kWire)).data, memory);
+    *readers.at(queue) = true;
+    trainer.wait(trainer.mark(queue));
+  }
   EXPECT_EQ(result_of(Queue::kWire).data, memory);
 }
 
 TEST_P(OnEitherRoute, TheSteadyStateAllocatesNothing) {
   GpuCluster cluster({0, 1, 2}, impatient(GetParam()));
   std::vector<TensorView> tensors;
+  tensors.reserve(9);
   for (int i = 0; i < 9; ++i) tensors.push_back(cluster.counting(i % 3, 4096));
   const auto allocations_in = [&](int steps) {
     const std::size_t before = cluster.gpus().allocations();
@@ -273,7 +279,8 @@ TEST(GpuRoute, SmallTensorsShareOnePackOneCallAndOneUnpack) {
   const std::size_t launches = cluster.gpus().launches();
   const int issued = cluster.gpus().nccl().issued();
   std::vector<Request> requests;
-  for (int i = 0; i < 2 * 30; ++i)
+  requests.reserve(60);
+  for (int i = 0; i < 60; ++i)
     requests.push_back(cluster.sum(i % 2, cluster.counting(i % 2, 10 + i / 2), {}));
   for (const int rank : {0, 1})
     cluster.trainer(rank).context().wait(cluster.trainer(rank).context().mark(Queue::kWire));

@@ -44,7 +44,8 @@ def test_dlpack_tensors_on_a_gpu_go_through_the_collectives_and_the_store(ranks)
 base = np.arange(6000, dtype=np.float32)
 ranks = range(1, gw.size() + 1)
 mine = OnGpu(base * (gw.rank() + 1))
-assert np.array_equal(read(gw.allgather(mine), 6000 * gw.size()), np.outer(ranks, base).ravel())
+gathered = gw.allgather_async(mine).wait_on(0)
+assert np.array_equal(read(gathered, 6000 * gw.size()), np.outer(ranks, base).ravel())
 
 handle = gw.allreduce_async(mine, out=mine)
 assert handle.wait_on(0) is mine

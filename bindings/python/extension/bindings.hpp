@@ -27,14 +27,20 @@ class PyHandle {
   PyHandle(PyHandle&&) = default;
   ~PyHandle() {
     handle_.reset();
+    queued_.reset();
     release_returned();
   }
 
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): empty only in the destructor
   [[nodiscard]] const Handle& get() const { return *handle_; }
 
+  /// The output that wait_on has given, which may not be complete yet.
+  [[nodiscard]] const std::optional<TensorView>& queued() const { return queued_; }
+  void set_queued(TensorView output) { queued_ = std::move(output); }
+
  private:
   std::optional<Handle> handle_;
+  std::optional<TensorView> queued_;
 };
 
 void bind_handle(nb::module_& module);

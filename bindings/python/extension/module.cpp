@@ -63,14 +63,15 @@ void bind_handle(nb::module_& module) {
              wait(self);
              release_returned();
            })
-      .def(
-          "wait_on",
-          [](const PyHandle& self, std::uintptr_t stream) {
-            self.get().wait_on(stream_at(stream));
-          },
-          WithoutGil())
+      .def("wait_on",
+           [](PyHandle& self, std::uintptr_t stream) {
+             self.set_queued(without_gil([&] { return self.get().wait_on(stream_at(stream)); }));
+           })
       .def("wait_for", &wait_for, WithoutGil())
-      .def("output", [](const PyHandle& self) { return export_tensor(wait(self)); })
+      .def("output",
+           [](const PyHandle& self) {
+             return export_tensor(self.queued() ? *self.queued() : wait(self));
+           })
       .def(
           "received_splits", [](const PyHandle& self) { return self.get().received_splits(); },
           WithoutGil())

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bindings/python/extension/handover.hpp"
+#include "collectives/device/context.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire::python {
@@ -99,6 +100,12 @@ class Torch {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()));
   }
 
+  [[nodiscard]] static void* current_stream(Device device) {
+    const nb::object stream =
+        nb::module_::import_("torch.cuda").attr("current_stream")(device.index);
+    return stream_at(nb::cast<std::uintptr_t>(stream.attr("cuda_stream")));
+  }
+
   [[nodiscard]] TensorView view(nb::handle tensor) const try {
     if (is_neg_(tensor).is(Py_True)) {
       throw InvalidArgument("the tensor is a lazily negated view: pass tensor.resolve_neg()");
@@ -106,11 +113,7 @@ class Torch {
     auto array = nb::cast<nb::ndarray<nb::ro>>(to_dlpack_(tensor), false);
     // Assigning to tensor.data swaps a tensor's memory, so holding the tensor is not enough.
     TensorView made = view_of(tensor, std::move(array), untyped_storage_(tensor));
-    if (made.device.kind == DeviceKind::kCuda) {
-      const nb::object stream =
-          nb::module_::import_("torch.cuda").attr("current_stream")(made.device.index);
-      made.stream = stream_at(nb::cast<std::uintptr_t>(stream.attr("cuda_stream")));
-    }
+    if (made.device.kind == DeviceKind::kCuda) made.stream = current_stream(made.device);
     return made;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
@@ -185,6 +188,11 @@ std::optional<TensorView> import_out(nb::handle out, nb::handle tensor, const Te
 }
 
 nb::object export_tensor(const TensorView& tensor) {
+  // Whoever asks for a result will read it on the stream that is current now.
+  if (tensor.device.kind == DeviceKind::kCuda && Torch::get() != nullptr &&
+      nb::cast<bool>(nb::module_::import_("torch.cuda").attr("is_initialized")())) {
+    gpu::Context::note_use(tensor, Torch::current_stream(tensor.device));
+  }
   using Owner = std::shared_ptr<void>;
   const nb::capsule owner(new Owner(tensor.owner),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });

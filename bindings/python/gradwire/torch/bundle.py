@@ -38,6 +38,8 @@ class Bundle:
         others = f" and {len(slots) - 1} more" if self.is_pack else ""
         self._name = f"{prefix}{slots[0].name}{others}"
         self._flat: Tensor | None = None
+        #: The GPU streams that have computed members of a pack since it was last sent.
+        self.streams: set[torch.cuda.Stream] = set()
         self._views: list[Tensor] = []
 
         #: The members whose gradients are complete in this step.
@@ -149,6 +151,8 @@ class Bundle:
 
     def _send_pack(self, priority: int) -> Handle[object]:
         flat = self._buffer()
+        while self.streams:
+            torch.cuda.current_stream(flat.device).wait_stream(self.streams.pop())
         gradients: list[Tensor] = self.gradients  # type: ignore[assignment]
         views = self._views
         if self.kinds.count(DENSE) < len(views):

@@ -222,6 +222,8 @@ class Reducer:
         if slot.passes == self.passes_per_step:
             priority = self.order.arrived(parameter)
             bundle.arrivals += 1
+            if parameter.is_cuda and bundle.is_pack:
+                bundle.streams.add(torch.cuda.current_stream(parameter.device))
             if bundle.arrivals == len(bundle.slots):
                 self._agree()
                 bundle.collect()

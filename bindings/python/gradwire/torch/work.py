@@ -1,7 +1,6 @@
 """Presents gradwire's handles to torch.distributed, as work objects and as futures."""
 
 import atexit
-import contextlib
 import datetime
 import queue
 import threading
@@ -73,8 +72,10 @@ def future_of(handle: Handle[_T]) -> Future[_T]:
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
 
     def end() -> None:
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-            ended.set_result(None)
+        if stream is not None:
+            # For good: restoring this thread's first stream would make a context on GPU 0.
+            torch.cuda.set_stream(stream)
+        ended.set_result(None)
 
     _waiter.run(end)
     return future
