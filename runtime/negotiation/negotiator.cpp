@@ -7,6 +7,7 @@
 #include <bit>
 #include <utility>
 
+#include "common/wire.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire {
@@ -24,6 +25,23 @@ bool can_run_without(const Descriptor& descriptor, const RankSet& absent) {
   if (descriptor.op == ReduceOp::kProduct) return descriptor.prescale == 1;
   return descriptor.prescale > 0 || descriptor.op == ReduceOp::kSum ||
          descriptor.op == ReduceOp::kAverage;
+}
+
+/// Whether `descriptor` is the rank's only version.
+bool describes(const Versions& versions, int rank, const Descriptor& descriptor) {
+  const auto of_rank = [rank](const Version& version) { return version.ranks.contains(rank); };
+  const auto own = std::find_if(versions.begin(), versions.end(), of_rank);
+  return own != versions.end() && own->descriptor == descriptor &&
+         std::none_of(own + 1, versions.end(), of_rank);
+}
+
+std::vector<std::shared_ptr<Operation>> operations_in(const Verdicts& verdicts) {
+  std::vector<std::shared_ptr<Operation>> operations;
+  operations.reserve(verdicts.agreed.size() + verdicts.refused.size());
+  for (const Agreement& agreement : verdicts.agreed) operations.push_back(agreement.operation);
+  for (const Refusal& refusal : verdicts.refused) operations.push_back(refusal.operation);
+  std::erase(operations, nullptr);
+  return operations;
 }
 
 }  // namespace
@@ -183,6 +201,17 @@ void Negotiator::judge_announced(std::vector<std::string> names, Verdicts& verdi
 
 void Negotiator::judge(const std::string& name, std::shared_ptr<const Versions> versions,
                        RankSet absent, Verdicts& verdicts) {
+  if (!absent.contains(rank_)) {
+    // The agreed description decides what is read of the tensor, so it must be this rank's own.
+    const auto waiting = waiting_.find(name);
+    const bool is_own = waiting != waiting_.end() &&
+                        describes(*versions, rank_, waiting->second.operation->descriptor);
+    if (!is_own) {  // the job fails, and abandon must find what this round has taken so far
+      for (const auto& operation : operations_in(verdicts))
+        waiting_[operation->name] = {operation, std::nullopt};
+    }
+    WireReader::require(is_own);
+  }
   std::shared_ptr<Operation> operation = absent.contains(rank_) ? nullptr : take(name);
   const Descriptor& descriptor = versions->front().descriptor;
   if (can_run_without(descriptor, absent)) {
