@@ -47,7 +47,8 @@ void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
   const Duration elapsed = now - std::exchange(counted_until_, now);
   // A small transfer on its own measures latency, not rate.
   if (--in_flight_ == 0 && link_bytes < kMinMessageBytes) return;
-  note_gap(elapsed);
+  // More than a window is a run of transfers, whose time tells nothing of the gaps in it.
+  if (link_bytes <= window_bytes_) note_gap(elapsed);
   sample_time_ += elapsed;
   sample_bytes_ += link_bytes;
   if (sample_bytes_ < std::max(kMinSampleBytes, 2 * window_bytes_) || sample_time_ <= 0ns) return;
@@ -64,7 +65,9 @@ void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
 void Pacer::note_gap(Duration gap) {
   if (shape_.hosts == 1 || message_bytes_ > kEagerBytes) return;
   const double seconds = to_seconds(gap);
-  const double dry_seconds = seconds - static_cast<double>(window_bytes_) / link_rate_;
+  const double link_bytes_per_byte = 2.0 * (shape_.hosts - 1) / shape_.ranks;
+  const double dry_seconds =
+      seconds - static_cast<double>(window_bytes_) * link_bytes_per_byte / link_rate_;
   slack_seconds_ *= std::exp(-seconds / kSlackMemorySeconds);
   if (dry_seconds <= 0) return;
   slack_seconds_ = std::min(slack_seconds_ + dry_seconds, kMaxSlackSeconds);

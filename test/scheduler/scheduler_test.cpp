@@ -134,6 +134,19 @@ TEST(Pacer, WidensTheWindowOnlyWhilePausesLetTheLinkRunDry) {
   EXPECT_NEAR(pacer.window_bytes(), calm_window, 1000);
 }
 
+TEST(Pacer, TakesNeitherABurstOfSlicesNorALongRunForADryLink) {
+  Pacer pacer({.ranks = 16, .hosts = 16}, {});
+  const std::size_t window = pacer.window_bytes();
+  const auto transfer = [&](std::size_t link_bytes, double windows) {
+    pacer.on_start(TimePoint{});
+    pacer.on_finish(TimePoint{} + from_seconds(windows * window / pacer.link_rate()), link_bytes);
+  };
+  transfer(pacer.slice_bytes(), 1.8);  // 16 ranks put 1.875 times a slice's bytes on each link
+  EXPECT_EQ(pacer.window_bytes(), window);
+  transfer(16 * window, 16);
+  EXPECT_NEAR(pacer.window_bytes(), window, 1000);
+}
+
 TEST(Eager, OnlyASmallRoundIsCutToAvoidHandshakes) {
   constexpr std::size_t kFastSlice = 1 << 20;
   const Job small{.units = 1 << 16, .unit_bits = 32};
