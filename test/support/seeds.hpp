@@ -3,8 +3,8 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <string>
 
 namespace gradwire::test {
@@ -14,8 +14,9 @@ template <class Run>
 void for_each_seed(unsigned count, Run run) {
   unsigned first = 0;
   if (const char* chosen = std::getenv("SIMULATION_SEEDS")) {
-    char excess = 0;
-    ASSERT_TRUE(std::sscanf(chosen, "%u,%u%c", &first, &count, &excess) == 2 && count > 0)
+    std::istringstream text(chosen);
+    char comma = 0;
+    ASSERT_TRUE(text >> first >> comma >> count && comma == ',' && text.eof() && count > 0)
         << "SIMULATION_SEEDS must be FIRST,COUNT, not '" << chosen << "'";
   }
   for (unsigned done = 0; done < count && !testing::Test::HasFailure(); ++done) {
