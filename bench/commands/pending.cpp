@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "bench/commands/command.hpp"
@@ -70,20 +71,14 @@ class PendingCommand final : public Command {
     Runtime runtime;
     report.describe(runtime.info());
     report.note(fmt::format("medians of {} samples", rules_.samples));
+    // Not by turns: a large crowd scatters the heap, which slows every small one after it.
+    const auto few = measure(job, runtime, few_);
+    const auto many = measure(job, runtime, many_);
     double all_wrong = 0;
     for (const bool named : {true, false}) {
-      Crowd few(job, runtime, few_, named);
-      Crowd many(job, runtime, many_, named);
-      const int repeats = std::max(many_ / few_, 1);
-      const auto run_few = [&] {
-        for (int i = 0; i < repeats; ++i) few.run();
-      };
-      const std::vector<Score> scores = run_contest(
-          job, {{run_few, [&] { few.reset(); }}, {[&] { many.run(); }, [&] { many.reset(); }}},
-          rules_);
-      const double few_seconds = scores[0].seconds / repeats / few_;
-      const double many_seconds = scores[1].seconds / many_;
-      const double wrong = few.count_wrong() + many.count_wrong();
+      const double few_seconds = few[named].seconds;
+      const double many_seconds = many[named].seconds;
+      const double wrong = few[named].wrong + many[named].wrong;
       all_wrong += wrong;
       report.add({
           {"tensors", "tensors", "", named ? "named" : "unnamed"},
@@ -99,9 +94,28 @@ class PendingCommand final : public Command {
   }
 
  private:
+  struct Outcome {
+    /// For each tensor.
+    double seconds;
+    double wrong;
+  };
+
+  /// With no names, and with names.
+  std::array<Outcome, 2> measure(const Job& job, Runtime& runtime, int tensors) const {
+    const Rules rules{rules_.samples, rules_.warmups, std::max(many_ / tensors, 1)};
+    std::array<Outcome, 2> outcomes{};
+    for (const bool named : {true, false}) {
+      Crowd crowd(job, runtime, tensors, named);
+      const Contender contender{[&] { crowd.run(); }, [&] { crowd.reset(); }};
+      const double seconds = run_contest(job, {contender}, rules)[0].seconds;
+      outcomes[named] = {seconds / tensors, crowd.count_wrong()};
+    }
+    return outcomes;
+  }
+
   int few_ = 1000;
   int many_ = 10000;
-  Rules rules_{.samples = 21, .warmups = 3, .batch = 1};
+  Rules rules_{.samples = 21, .warmups = 3};
 };
 
 }  // namespace
