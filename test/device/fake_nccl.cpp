@@ -135,10 +135,12 @@ class FakeNccl::Communicator final : public gpu::NcclCommunicator {
                             return true;
                           }
                           if (nccl.cut_off_ == rank) return false;
-                          if (!calls.empty()) running = std::exchange(calls, {});
+                          if (calls.empty()) return running.empty();
+                          running = std::exchange(calls, {});
                           nccl.gpus_.expose_device_memory(true);
                           clique->match_collective();
-                          clique->match_sends(rank);
+                          for (int sender = 0; sender < clique->members; ++sender)
+                            clique->match_sends(sender);
                           return running.empty();
                         });
   }
