@@ -121,7 +121,11 @@ void Executor::issue() {
     pieces_.push_back({&works_.at(piece.job), piece.offset, piece.units});
   }
   if (on_issue_) on_issue_(pieces_);
+  ProfilerRange encoding;
+  const std::shared_ptr<Operation>& first = pieces_.front().work->operation();
+  if (first && first->descriptor.compression.enabled()) encoding.enter("encoding", {});
   next.exchange.start(Work::task(next.exchange, pieces_, next.slice.bytes));
+  encoding.end();
   // A task encodes all of this rank's values before it first waits.
   if (timeline != nullptr && next.exchange.traffic().bytes_before_compression > 0) {
     next.encoded_at = timeline->now();

@@ -76,7 +76,7 @@ void Lane::submit(const std::shared_ptr<Operation>& operation) {
 }
 
 void Lane::negotiate(const std::shared_ptr<Operation>& operation) {
-  operation->stage.enter("negotiating", operation->name);
+  operation->stage.enter("waiting and negotiating", operation->name);
   if (const auto error = negotiator_.add(operation)) end(*operation, error);
 }
 

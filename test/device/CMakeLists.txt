@@ -23,3 +23,8 @@ gradwire_test(gpu_kernel_test USES gpu_kernel_cases)
 gradwire_mpi_test(gpu_job_test USES gpu_job_cases test_support RANKS 1 2)
 set_tests_properties(gpu_kernel_test gpu_job_test_ranks_1 gpu_job_test_ranks_2 PROPERTIES
   LABELS gpu SKIP_REGULAR_EXPRESSION "this test needs a GPU")
+
+if(GRADWIRE_CUDA_BUILT)
+  add_library(nvtx_recorder MODULE nvtx_recorder.cpp)
+  target_link_libraries(nvtx_recorder PRIVATE gradwire_flags CUDA::toolkit)
+endif()

@@ -1,6 +1,7 @@
 """The bindings and the benchmark with GPU tensors, on the test double of CUDA."""
 
 import json
+import re
 
 import pytest
 
@@ -102,3 +103,16 @@ def test_the_benchmark_compares_with_bare_nccl_where_it_is_in_use(tmp_path, rank
 def test_info_shows_the_route(tmp_path):
     shown, _ = bench(tmp_path, 2, "info")
     assert "staged through pinned memory and MPI, because ranks 0 and 1 share a GPU" in shown
+
+
+def test_a_profiler_sees_each_stage_as_an_nvtx_range():
+    recorder = BUILD / "lib" / "libnvtx_recorder.so"
+    if not recorder.exists():
+        pytest.skip("this build has no CUDA")
+    code = "gw.allreduce(OnGpu(np.ones(9, np.float32)), name='w', compression='2bit')"
+    job = run_code(None, ON_GPU + code, env=DOUBLE | {"NVTX_INJECTION64_PATH": recorder})
+    begun = dict(re.findall(r"^begin (\d+) (.*)", job.stdout, re.M))
+    assert sorted(re.findall(r"^end (\d+)", job.stdout, re.M)) == sorted(begun)
+    stages = ["waiting for its stream", "waiting and negotiating", "queued", "in transfer"]
+    assert [text for text in begun.values() if text.endswith(": w")] == [f"{s}: w" for s in stages]
+    assert {"slice", "encoding"} <= set(begun.values())
