@@ -13,12 +13,19 @@ function(gradwire_test_program name)
     gradwire gradwire_flags fmt::fmt GTest::gmock GTest::gtest_main ${arg_USES})
 endfunction()
 
-# gradwire_test(<name> SOURCES <file>... [USES <target>...]): a suite that runs in one process.
+# gradwire_test(<name> [THREADED] SOURCES <file>... [USES <target>...]): a suite that runs in one
+# process. ThreadSanitizer runs a THREADED one.
 function(gradwire_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "THREADED" "" "SOURCES;USES")
   gradwire_test_program(${ARGV})
   add_dependencies(in_process_tests ${name})
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES LABELS in_process TIMEOUT 600)
+  set(labels in_process)
+  if(arg_THREADED)
+    list(APPEND labels threaded)
+    add_dependencies(threaded_tests ${name})
+  endif()
+  set_tests_properties(${name} PROPERTIES LABELS "${labels}" TIMEOUT 600)
 endfunction()
 
 # gradwire_mpi_test(<name> [THREADED] SOURCES <file>... [USES <target>...] RANKS <n>...

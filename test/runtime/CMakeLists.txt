@@ -1,4 +1,4 @@
-gradwire_test(runtime_test
+gradwire_test(runtime_test THREADED
   SOURCES coordinator_test.cpp observing_test.cpp settings_test.cpp simulation_test.cpp
   USES test_support nlohmann_json::nlohmann_json)
 
