@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 import gradwire as gw
-from gradwire.torch.bundle import ABSENT, Bundle, Rules
+from gradwire.torch.bundle import ABSENT, DENSE, Bundle, Rules
 from gradwire.torch.census import Census
 from gradwire.torch.handles import Handle
 from gradwire.torch.layout import Agreement, Slot, in_canonical_order, plan_bundles
@@ -229,7 +229,9 @@ class Reducer:
                 bundle.collect()
                 bundle.note_versions()
                 if ABSENT not in bundle.kinds:
-                    holds = self._holds_host_gradients and parameter.is_cpu
+                    # A sparse gradient may be refused, which backward() should report.
+                    is_dense = max(bundle.kinds) == DENSE
+                    holds = self._holds_host_gradients and parameter.is_cpu and is_dense
                     (bundle.hold if holds else bundle.send)(priority, self.loss_scale())
 
     def _start_again(self, bundle: Bundle, slot: Slot) -> None:
