@@ -61,7 +61,10 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
     const Json header = Json::parse(file_.read_text(sizeof header_bytes, header_bytes));
     for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {
       if (name == "__metadata__") continue;
-      const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
+      // Asking for a reference refuses any other kind of number, where get would convert it.
+      const Json& offsets = entry.at("data_offsets");
+      const std::uint64_t begin = offsets.at(0).get_ref<const Json::number_unsigned_t&>();
+      const std::uint64_t end = offsets.at(1).get_ref<const Json::number_unsigned_t&>();
       if (begin > end || end > size - start) {
         refuse(path, fmt::format("is truncated or corrupt: '{}' lies outside it", name));
       }
