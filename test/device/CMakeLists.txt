@@ -5,7 +5,7 @@ add_library(gpu_job_cases OBJECT job_test.cpp)
 foreach(target fake_gpus fake_cuda gpu_kernel_cases gpu_job_cases)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${target} PRIVATE -O1)
-  target_link_libraries(${target} PRIVATE gradwire gradwire_flags)
+  target_link_libraries(${target} PRIVATE gradwire gradwire_flags GTest::gmock)
 endforeach()
 target_link_libraries(fake_cuda PRIVATE fake_gpus)
 
