@@ -6,6 +6,7 @@ gradwire_layer(gradwire_collectives
     algorithms/coded_summands.cpp
     algorithms/collective.cpp
     algorithms/dense_summands.cpp
+    algorithms/host_allreduce.cpp
     algorithms/movement.cpp
     algorithms/patterns.cpp
     algorithms/shared_allreduce.cpp

@@ -176,16 +176,19 @@ bool Driver::drive(Lock& lock, const std::function<bool()>& done, TimePoint unti
   Doorbell& doorbell = *state_->connection.doorbell;
   TimePoint now = Clock::now();
   Backoff backoff(/*spin=*/300us, now);
+  // A thread that read the doorbell as it spins would make each ring fetch it from this core.
+  bool is_spinning = true;
   for (; now < until; now = Clock::now()) {
-    const std::uint32_t rings = doorbell.rings();
+    const std::uint32_t rings = is_spinning ? 0 : doorbell.rings();
     const bool progressed = step(lock, now);
     if (done()) return true;
     if (progressed) backoff.reset();
     const Duration nap = progressed ? 0ns : backoff.nap(state_->coordinator.attention(), now);
     lock.unlock();
     if (nap > 0ns) {
-      doorbell.sleep(rings, std::min(nap, until - now));
+      if (!std::exchange(is_spinning, false)) doorbell.sleep(rings, std::min(nap, until - now));
     } else if (!progressed) {
+      is_spinning = true;
       backoff.relax(now);
     }
     lock.lock();

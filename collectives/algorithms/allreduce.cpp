@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "collectives/algorithms/dense_summands.hpp"
+#include "collectives/algorithms/host_allreduce.hpp"
 #include "collectives/algorithms/patterns.hpp"
 #include "collectives/algorithms/shared_allreduce.hpp"
 #include "collectives/algorithms/tiered_allreduce.hpp"
@@ -72,8 +73,9 @@ Task allreduce_run(Exchange& exchange, const Reduction& reduction, DenseRun run,
   }
   const Fabric& fabric = exchange.fabric();
   const bool one_hop = prefers_one_hop(fabric.placement, run.count * size_of(reduction.dtype));
-  if (fabric.window && exchange.is_in_turn() && (fabric.placement.hosts() == 1 || !one_hop)) {
-    return allreduce_shared(exchange, reduction, run);
+  if (fabric.window && exchange.is_in_turn()) {
+    if (fabric.placement.hosts() == 1) return allreduce_in_host(exchange, reduction, run);
+    if (!one_hop) return allreduce_shared(exchange, reduction, run);
   }
   if (fabric.tiers.two_level() && !(fabric.windows_in_use && exchange.is_in_turn()) && !one_hop) {
     return allreduce_tiered(exchange, reduction, run);

@@ -7,7 +7,7 @@
 namespace gradwire {
 
 Task run_on_host(Exchange& exchange, Collective collective) {
-  auto& [kind, reduction, root, by_library, inputs, outputs] = collective;
+  auto& [kind, reduction, root, by_library, inputs, outputs, outgrows_cache] = collective;
   if (kind == Collective::kBroadcast) {
     return broadcast(exchange, root, std::move(inputs), std::move(outputs));
   }
@@ -28,6 +28,7 @@ Task run_on_host(Exchange& exchange, Collective collective) {
   for (std::size_t i = 0; i < runs.size(); ++i) {
     runs[i].output = outputs[i].data;
     runs[i].owned &= outputs[i].owned;
+    runs[i].outgrows_cache = outgrows_cache;
   }
   return allreduce_dense(exchange, reduction, std::move(runs), by_library);
 }

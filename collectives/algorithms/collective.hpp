@@ -20,6 +20,8 @@ struct Collective {
   bool by_library = false;
   std::vector<Region> inputs{};
   std::vector<Region> outputs{};
+  /// See DenseRun.
+  bool outgrows_cache = false;
 };
 
 /// The regions are in host memory.

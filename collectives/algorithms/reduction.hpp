@@ -41,6 +41,8 @@ struct DenseRun {
   std::size_t count = 0;
   /// Whether the transport may touch them: see TensorView::owner.
   bool owned = false;
+  /// Whether its tensor is so large that the result will leave the cache before it is read.
+  bool outgrows_cache = false;
 };
 
 }  // namespace gradwire

@@ -3,44 +3,27 @@
 #include <vector>
 
 #include "collectives/algorithms/partition.hpp"
+#include "collectives/algorithms/window_lease.hpp"
 #include "collectives/reduce/copy.hpp"
 #include "common/wire.hpp"
 
 namespace gradwire {
 namespace {
 
-using Stage = HostWindow::Stage;
-
-// Up to this size a second wait for the neighbours costs more than adding everything on each rank.
-constexpr std::size_t kOneStageBytes = std::size_t{8} << 10;
-
 // A rank's area mirrors the slice. It holds the rank's own values for the parts that a neighbour
-// adds up. A result from other hosts arrives in its proxy's area; on a single host it replaces one
-// of its addends, whose cache lines the owner has just fetched.
+// adds up, and the results for those that the rank deals with the owner about.
 class SharedSlice {
  public:
   SharedSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
       : exchange_(exchange),
         placement_(exchange.fabric().placement),
-        window_(*exchange.fabric().window),
         reduction_(reduction),
         run_(run),
-        lease_(window_.lease(bytes_of({0, run.count}))) {
+        lease_(exchange, bytes_of({0, run.count}), /*stages=*/2) {
     inputs_.reserve(placement_.neighbours().size());
   }
 
-  auto room() {
-    return exchange_.until([this] { return window_.is_free(lease_); });
-  }
-  auto reach(Stage stage) {
-    window_.publish(lease_, stage);
-    exchange_.wake_neighbours();
-    return exchange_.until([this, stage] { return window_.all_reached(lease_, stage); });
-  }
-  void release() {
-    window_.release(lease_);
-    exchange_.wake_neighbours();
-  }
+  [[nodiscard]] WindowLease& lease() { return lease_; }
 
   [[nodiscard]] Range part(int owner) const {
     return part_of(run_.count, placement_.size(), owner);
@@ -55,22 +38,13 @@ class SharedSlice {
     exchange_.traffic().sent_bytes += bytes_of(range);
   }
 
-  void add_neighbours(const ReduceStep& step, Range range, std::byte* output,
-                      std::byte* second_output = nullptr) {
+  void add_neighbours(Range range, std::byte* output) {
     inputs_.clear();
     for (const int peer : placement_.neighbours()) {
       inputs_.push_back(peer == placement_.rank() ? run_.input + skip(range)
                                                   : area(peer, range).data());
     }
-    reduce(step, inputs_, range.count, output, second_output);
-  }
-
-  void conclude_on_this_host() {
-    const Range range = part(placement_.rank());
-    if (range.count == 0) return;
-    add_neighbours(reduction_.last_step(false), range, output(range),
-                   result_area(placement_.rank()).data());
-    exchange_.traffic().sent_bytes += bytes_of(range);
+    reduce(reduction_.first_step(), inputs_, range.count, output);
   }
 
   Task conclude_across_hosts();
@@ -91,12 +65,10 @@ class SharedSlice {
     return range.count * size_of(reduction_.dtype);
   }
   [[nodiscard]] Bytes area(int rank, Range range) const {
-    return {window_.area(placement_.index_of(rank), lease_) + skip(range), bytes_of(range)};
+    return {lease_.area(rank) + skip(range), bytes_of(range)};
   }
   [[nodiscard]] Bytes result_area(int owner) const {
-    return area(placement_.hosts() == 1 ? (owner + 1) % placement_.size()
-                                        : placement_.proxy(placement_.host(), owner),
-                part(owner));
+    return area(placement_.proxy(placement_.host(), owner), part(owner));
   }
   Bytes partial_room(Range range) {
     return exchange_.scratch(range.count * size_of(reduction_.partial_type()));
@@ -104,10 +76,9 @@ class SharedSlice {
 
   Exchange& exchange_;
   const Topology& placement_;
-  HostWindow& window_;
   Reduction reduction_;
   DenseRun run_;
-  HostWindow::Lease lease_;
+  WindowLease lease_;
   std::vector<const std::byte*> inputs_;
 };
 
@@ -119,7 +90,7 @@ Task SharedSlice::conclude_across_hosts() {
     const int owner = (me + step) % placement_.size();
     if (!is_mine(owner)) continue;
     const Bytes partial = partial_room(part(owner));
-    add_neighbours(reduction_.first_step(), part(owner), partial.data());
+    add_neighbours(part(owner), partial.data());
     if (owner == me) {
       partials[static_cast<std::size_t>(placement_.host())] = partial.data();
     } else {
@@ -157,29 +128,15 @@ Task SharedSlice::conclude_across_hosts() {
 Task allreduce_shared(Exchange& exchange, Reduction reduction, DenseRun run) {
   const Topology& placement = exchange.fabric().placement;
   SharedSlice slice(exchange, reduction, run);
-  co_await slice.room();
-
-  if (placement.hosts() == 1 && run.count * size_of(reduction.dtype) <= kOneStageBytes) {
-    const Range whole{0, run.count};
-    slice.share(whole);
-    co_await slice.reach(Stage::kFilled);
-    slice.add_neighbours(reduction.last_step(false), whole, run.output);
-    slice.release();
-    co_return;
-  }
-
+  co_await slice.lease().room();
   for (int owner = 0; owner < placement.size(); ++owner) {
     if (!placement.is_proxy_for(owner)) slice.share(slice.part(owner));
   }
-  co_await slice.reach(Stage::kFilled);
-  if (placement.hosts() == 1) {
-    slice.conclude_on_this_host();
-  } else {
-    co_await slice.conclude_across_hosts();
-  }
-  co_await slice.reach(Stage::kReduced);
+  co_await slice.lease().meet();
+  co_await slice.conclude_across_hosts();
+  co_await slice.lease().meet();
   slice.copy_results();
-  slice.release();
+  slice.lease().release();
 }
 
 }  // namespace gradwire

@@ -1,5 +1,6 @@
-// Dense allreduce for a rank with neighbours, through the host's shared window. Between hosts it
-// sends the messages of collect_parts and spread_parts, so hosts with a single rank use those.
+// Dense allreduce on several hosts, for a rank with neighbours, through its host's shared window.
+// Between hosts it sends the messages of collect_parts and spread_parts, so hosts with a single
+// rank use those.
 #pragma once
 
 #include "collectives/algorithms/reduction.hpp"

@@ -91,12 +91,58 @@ std::size_t reduce_vectors(D d, const ReduceStep step, const ReduceBuffers buffe
   return index;
 }
 
+/// The sum or average of two, which is most of the work of two ranks or hosts. In the cache the
+/// general loop is bound by its instructions, and this has a third as many.
+template <DType kType, bool kTwoOutputs, class D>
+std::size_t add_pair(D d, hn::TFromD<D> factor, const ReduceBuffers buffers) {
+  constexpr std::size_t kLine = kCacheLineBytes / size_of(kType);
+  const auto scale = hn::Set(d, factor);
+  const std::byte* const left = buffers.inputs[0];
+  const std::byte* const right = buffers.inputs[1];
+  const auto is_written = [&](const std::byte* input) {
+    return input == buffers.output || input == buffers.second_output;
+  };
+  const bool left_is_written = is_written(left);
+  const bool right_is_written = is_written(right);
+
+  const std::size_t whole = buffers.count / kLine * kLine;
+  for (std::size_t line = 0; line < whole; line += kLine) {
+    const std::size_t at = line * size_of(kType);
+    if (!left_is_written) prefetch_ahead_to_read(left + at);
+    if (!right_is_written) prefetch_ahead_to_read(right + at);
+    prefetch_ahead_to_write(buffers.output + at);
+    if constexpr (kTwoOutputs) prefetch_ahead_to_write(buffers.second_output + at);
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < kLine; i += hn::Lanes(d)) {
+      const auto result = hn::Mul(scale, hn::Add(load_floats(d, kType, left, line + i),
+                                                 load_floats(d, kType, right, line + i)));
+      store_floats(result, d, kType, buffers.output, line + i);
+      if constexpr (kTwoOutputs) store_floats(result, d, kType, buffers.second_output, line + i);
+    }
+  }
+  return whole;
+}
+
+/// Returns how many elements it has reduced: none, unless add_pair gives the general loop's bits.
+template <class Lane, DType kInput>
+std::size_t try_add_pair(const ReduceStep& step, const ReduceBuffers& buffers) {
+  if (buffers.inputs.size() != 2 || step.output_type != kInput || step.prescale != 1 ||
+      step.postscale != 1 || !std::has_single_bit(static_cast<std::uint64_t>(step.divisor))) {
+    return 0;
+  }
+  const hn::CappedTag<Lane, kCacheLineBytes / size_of(kInput)> d;
+  const Lane factor = 1 / static_cast<Lane>(step.divisor);
+  return buffers.second_output == nullptr ? add_pair<kInput, false>(d, factor, buffers)
+                                          : add_pair<kInput, true>(d, factor, buffers);
+}
+
 template <class Lane, DType kInput, ReduceOp kOp>
 void reduce_with(const ReduceStep& step, const ReduceBuffers& buffers) {
   std::size_t index = 0;
 #if HWY_TARGET != HWY_SCALAR
   // Sums are the hot case. For the other operators, unrolling is not worth its build time.
   if constexpr (kOp == ReduceOp::kSum) {
+    index = try_add_pair<Lane, kInput>(step, buffers);
     index = reduce_vectors<kInput, kOp, 4>(hn::ScalableTag<Lane>(), step, buffers, index);
   }
   index = reduce_vectors<kInput, kOp, 1>(hn::ScalableTag<Lane>(), step, buffers, index);

@@ -4,14 +4,6 @@
 #include <utility>
 
 namespace gradwire {
-namespace {
-
-// Grows with every lease and stage, so a flag that a later lease has reused still reads as reached.
-std::uint64_t stamp(const HostWindow::Lease& lease, HostWindow::Stage stage) {
-  return 2 * lease.number + static_cast<std::uint64_t>(stage);
-}
-
-}  // namespace
 
 std::size_t HostWindow::mapping_bytes(int ranks, std::size_t ring_bytes) {
   return static_cast<std::size_t>(ranks) * (sizeof(Flags) + ring_bytes);
@@ -29,10 +21,11 @@ std::byte* HostWindow::area(int index, const Lease& lease) const {
          static_cast<std::size_t>(index) * ring_bytes_ + lease.begin % ring_bytes_;
 }
 
-HostWindow::Lease HostWindow::lease(std::size_t bytes) {
+HostWindow::Lease HostWindow::lease(std::size_t bytes, std::size_t stages) {
   bytes = round_up(bytes, kCacheLineBytes);
   if (cursor_ % ring_bytes_ + bytes > ring_bytes_) cursor_ = round_up(cursor_, ring_bytes_);
-  const Lease next{leases_++, cursor_, cursor_ + bytes};
+  const Lease next{leases_++, stages_, cursor_, cursor_ + bytes};
+  stages_ += stages;
   cursor_ = next.end;
   open_.push_back({next});
   return next;
@@ -48,15 +41,15 @@ bool HostWindow::is_free(const Lease& lease) {
   return lease.end <= released_by_all_ + ring_bytes_;
 }
 
-void HostWindow::publish(const Lease& lease, Stage stage) {
-  flags(index_).stages[lease.number % kMaxLeases].value.store(stamp(lease, stage),
+void HostWindow::publish(const Lease& lease, std::size_t stage) {
+  flags(index_).stages[lease.number % kMaxLeases].value.store(lease.stages_before + stage,
                                                               std::memory_order_release);
 }
 
-bool HostWindow::all_reached(const Lease& lease, Stage stage) const {
+bool HostWindow::all_reached(const Lease& lease, std::size_t stage) const {
   for (int index = 0; index < ranks_; ++index) {
     const Counter& flag = flags(index).stages[lease.number % kMaxLeases];
-    if (flag.value.load(std::memory_order_acquire) < stamp(lease, stage)) return false;
+    if (flag.value.load(std::memory_order_acquire) < lease.stages_before + stage) return false;
   }
   return true;
 }

@@ -21,10 +21,11 @@ class HostWindow {
   /// At most this many leases may be open, counted from the oldest.
   static constexpr std::size_t kMaxLeases = 64;
 
-  enum class Stage : std::uint8_t { kFilled = 1, kReduced = 2 };
-
   struct Lease {
     std::uint64_t number;
+    /// The stages of all earlier leases. Flags count on from it, so one that a later lease has
+    /// reused still reads as reached.
+    std::uint64_t stages_before;
     /// Offsets into an endless ring.
     std::uint64_t begin;
     std::uint64_t end;
@@ -35,15 +36,17 @@ class HostWindow {
   /// `mapping` is zeroed and shared by `ranks` ranks, of which this is number `index`.
   HostWindow(std::shared_ptr<void> mapping, int ranks, int index, std::size_t ring_bytes);
 
+  [[nodiscard]] std::size_t ring_bytes() const { return ring_bytes_; }
+
   /// Takes the next `bytes`, at most half a ring, of every rank's ring.
-  Lease lease(std::size_t bytes);
+  Lease lease(std::size_t bytes, std::size_t stages);
   /// Whether this rank may write to its part of the lease.
   [[nodiscard]] bool is_free(const Lease& lease);
   [[nodiscard]] std::byte* area(int index, const Lease& lease) const;
 
-  /// Tells the others that this rank's writes for `stage` are in its area.
-  void publish(const Lease& lease, Stage stage);
-  [[nodiscard]] bool all_reached(const Lease& lease, Stage stage) const;
+  /// Tells the others that this rank's writes for `stage`, counted from 1, are done.
+  void publish(const Lease& lease, std::size_t stage);
+  [[nodiscard]] bool all_reached(const Lease& lease, std::size_t stage) const;
 
   /// This rank will read no more of the lease.
   void release(const Lease& lease);
@@ -68,6 +71,7 @@ class HostWindow {
   int index_;
   std::size_t ring_bytes_;
   std::uint64_t leases_ = 0;
+  std::uint64_t stages_ = 0;
   std::uint64_t cursor_ = 0;
   std::uint64_t released_by_all_ = 0;  // as last seen, to spare the others' cache lines
   std::deque<OpenLease> open_;

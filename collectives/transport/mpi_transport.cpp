@@ -104,6 +104,18 @@ void MpiTransport::post(int peer, std::vector<std::byte> message) {
   }
   ++messages_posted_[static_cast<std::size_t>(peer)];
   wake(peer);
+  forget_last_if_sent();
+}
+
+// Most messages leave at once. Left for the next poll, one would make an idle rank look busy, and
+// a caller that returns from its wait would wake the background thread for nothing.
+void MpiTransport::forget_last_if_sent() {
+  int sent = 0;
+  check_mpi(MPI_Test(&requests_.back(), &sent, MPI_STATUS_IGNORE), "MPI_Test");
+  if (sent == 0) return;
+  --outgoing_mail_.transfers;
+  requests_.pop_back();
+  transfers_.pop_back();
 }
 
 void MpiTransport::allreduce(Bytes values, DType dtype, ReduceOp op, Pending& pending) {

@@ -42,6 +42,7 @@ class MpiTransport final : public Transport {
   };
 
   MPI_Request* track(Transfer transfer);
+  void forget_last_if_sent();
   void listen();
   void open_mail(const MPI_Status& status, const Deliver& deliver);
 

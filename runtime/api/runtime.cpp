@@ -26,10 +26,20 @@ std::vector<int> all_ranks(const Driver& driver) {
 // The same on every rank. Inside one host a small ring stays in the cache; between hosts a slice
 // keeps its place while it crosses the network, so the ring must hold the window.
 std::size_t ring_bytes_for(const Topology& placement, const PaceSettings& pace) {
-  const Pacer one_host({.ranks = placement.size()}, pace);
-  const std::size_t wanted =
-      std::max(4 * one_host.slice_bytes(), placement.hosts() > 1 ? std::size_t{8} << 20 : 4096);
-  return round_up(std::min(wanted, std::size_t{32} << 20), 4096);
+  if (placement.hosts() == 1) return 2 * Pacer({.ranks = placement.size()}, {}).slice_bytes();
+  const std::size_t wanted = 4 * Pacer({.ranks = placement.size()}, pace).slice_bytes();
+  return round_up(std::clamp(wanted, std::size_t{8} << 20, std::size_t{32} << 20), 4096);
+}
+
+// Inside one host a slice streams through the ring. It may be long, and is cheaper for that.
+void fit_slices_to_ring(WorkRules& rules, const Topology& placement, const PaceSettings& pace,
+                        std::size_t ring_bytes) {
+  if (placement.hosts() > 1) {
+    rules.max_dense_slice_bytes = ring_bytes / 4;
+  } else if (!pace.slice_bytes) {
+    const Pacer pacer({.ranks = placement.size()}, pace);
+    rules.dense_limits = {8 * pacer.slice_bytes(), pacer.limits(pacer.slice_bytes()).fusion_bytes};
+  }
 }
 
 // The number of hosts, among the first `hosts`, that have a rank with this one's local rank.
@@ -137,7 +147,7 @@ void Runtime::open(Group& group) {
     if (group.rank_ == 0) connection.log(Severity::kWarning, "shared memory is " + status);
   } else if (wanted) {
     driver_->with_coordinator([&](Coordinator&) {
-      group.lane_->rules().max_dense_slice_bytes = ring_bytes / 4;
+      fit_slices_to_ring(group.lane_->rules(), *placement, connection.settings.pace, ring_bytes);
       group.lane_->fabric().windows_in_use = true;
       if (!segment) return;
       group.lane_->fabric().window.emplace(segment->mapping(), neighbours,

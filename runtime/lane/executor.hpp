@@ -34,6 +34,9 @@ class Executor {
 
   bool step();
   [[nodiscard]] bool idle() const { return works_.empty(); }
+  [[nodiscard]] bool is_on_last_slice() const {
+    return in_flight_.size() == 1 && !schedule_.ready();
+  }
   [[nodiscard]] Attention attention() const;
 
   /// When a slice last moved, if any is unfinished.

@@ -135,6 +135,9 @@ bool Lane::wants_round() const {
 
 bool Lane::step() {
   bool progressed = !arrivals_.empty() && negotiate_arrivals();
+  // A peer that calls may only be a moment ahead. If this rank's last slice ends now, it can hold
+  // its answer for its own next tensor, and save the round.
+  if (rounds_.called_since() && executor_.is_on_last_slice()) progressed |= executor_.step();
   if (wants_round()) {
     Ballot ballot = negotiator_.take_ballot();
     executor_.fill(ballot, rounds_.steps());

@@ -19,6 +19,8 @@ namespace {
 // the time that encoding it keeps the coordinator from anything more urgent.
 constexpr std::size_t kMaxCodedUnitsPerRank = std::size_t{128} << 10;
 constexpr std::size_t kMaxCodedUnitsByNccl = std::size_t{8} << 20;
+// With its input, and the same on a neighbour, a result of this size fills a 32 MiB cache.
+constexpr std::size_t kBeyondCacheBytes = std::size_t{8} << 20;
 
 }  // namespace
 
@@ -131,6 +133,7 @@ Job Work::job(JobId id) const {
                                       : kMaxCodedUnitsPerRank * std::min<std::size_t>(size_, 64);
   } else if (descriptor_.kind == OpKind::kAllreduce && !is_on_device()) {
     job.max_units = place_.rules.max_dense_slice_bytes / size_of(descriptor_.dtype);
+    job.limits = place_.rules.dense_limits;
   }
   const Descriptor& d = descriptor_;
   const auto field = [](auto value, int shift) {
@@ -218,6 +221,7 @@ Collective Work::collective(std::span<const WorkPiece> pieces) {
       break;
     default:  // a barrier is an allreduce of nothing: agreeing on it was the point
       if (first.descriptor_.kind == OpKind::kBroadcast) made.kind = Collective::kBroadcast;
+      made.outgrows_cache = first.units_ * size_of(first.descriptor_.dtype) >= kBeyondCacheBytes;
       made.inputs.reserve(pieces.size());
       made.outputs.reserve(pieces.size());
       for (const auto& [work, offset, units] : pieces) {

@@ -35,6 +35,8 @@ struct WorkPiece {
 struct WorkRules {
   /// What the shared window can hold of one slice.
   std::size_t max_dense_slice_bytes = SIZE_MAX;
+  /// In place of the pacer's, for a dense allreduce that streams through the shared window.
+  std::optional<SliceLimits> dense_limits{};
   bool allreduce_by_library = false;
 };
 

@@ -47,7 +47,7 @@ void Cluster::open_ranks(const Placement& placement, const Settings& settings) {
     added.run(now(rank), [] {});
     Lane& lane = *lanes_.emplace_back(added.open_lane(added.reserve_channel(), ranks, 0));
     if (!settings.shared_memory) continue;
-    lane.rules().max_dense_slice_bytes = kRingBytes / 4;
+    if (added.topology().hosts() > 1) lane.rules().max_dense_slice_bytes = kRingBytes / 4;
     lane.fabric().windows_in_use = added.topology().hosts() < added.topology().size();
     const auto neighbours = static_cast<int>(added.topology().neighbours().size());
     if (neighbours == 1) continue;

@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include "collectives/reduce/copy.hpp"
 #include "test/common/buffers.hpp"
 #include "test/common/simd_levels.hpp"
 
@@ -161,6 +162,40 @@ TEST_P(Reduce, MatchesPlainArithmeticForEveryTypeAndOp) {
                               random.among({1.0, 1.0, 1.7}),
                               op == ReduceOp::kAverage ? random.among({1, 2, 3, 7, 8}) : 1};
         check_random_case(random, step, 1 + random.below(5), count);
+      }
+    }
+  }
+}
+
+TEST_P(Reduce, AddsAPairAsPlainArithmeticDoes) {
+  Random random(5);
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    for (const std::int64_t divisor : {1, 2, 3, 8}) {
+      for (const std::size_t count : {7, 32, 33, 95, 257, 2049}) {
+        check_random_case(random, {ReduceOp::kAverage, dtype, dtype, 1, 1, divisor}, 2, count);
+      }
+    }
+  }
+}
+
+TEST_P(Reduce, ARelayEmptiesTheCellAndRefillsIt) {
+  constexpr std::size_t kRoom = 512;
+  Random random(6);
+  for (const Destination destination : {Destination::kCache, Destination::kMemory}) {
+    for (const std::size_t shift : {0, 4}) {
+      for (const auto& [in, out] :
+           {std::pair<long, long>{0, 0}, {0, 130}, {63, 64}, {128, 128}, {70, 449}}) {
+        const std::vector<std::byte> from = random_input(random, DType::kUInt8, in);
+        std::vector<std::byte> cell = random_input(random, DType::kUInt8, kRoom);
+        alignas(kCacheLineBytes) std::array<std::byte, kRoom> to{};
+        std::vector<std::byte> expected_to(kRoom);
+        std::copy_n(cell.data(), out, expected_to.data() + shift);
+        std::vector<std::byte> expected_cell = cell;
+        std::ranges::copy(from, expected_cell.begin());
+
+        relay_across_cores(from, cell.data(), Bytes(to).subspan(shift, out), destination);
+        EXPECT_TRUE(same_bits(to, expected_to, DType::kUInt8));
+        EXPECT_TRUE(same_bits(cell, expected_cell, DType::kUInt8));
       }
     }
   }

@@ -65,6 +65,11 @@ def allreduce_(
 ) -> Tensor:
     """Reduces `tensor` in place, and returns it."""
     factors = prescale_factor, postscale_factor
+    if type(tensor) is Tensor and tensor.is_floating_point():
+        # A blocking call does the work on this thread, and so wakes no other.
+        kind = op_name(op, average)
+        process_set.group.native.allreduce(tensor, tensor, name or "", 0, kind, *factors, None)
+        return tensor
     return allreduce_async_(tensor, average, name, op, *factors, process_set).wait()
 
 
