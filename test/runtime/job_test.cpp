@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "gradwire/gradwire.hpp"
+#include "test/runtime/ramps.hpp"
 #include "test/support/calls.hpp"
 
 namespace gradwire::test {
@@ -62,6 +63,20 @@ TEST(Job, EverySliceSizeGivesTheReferenceBits) {
     for (int step = 0; step < 3; ++step) run_cases(runtime, maker, runtime.size());
     run_cases(runtime, maker, std::max(runtime.size() - 1, 1));
     runtime.join();
+  }
+}
+
+// Its result is written past the cache, by stores that have rules of alignment of their own.
+TEST(Job, ATensorLargerThanTheCacheArrivesWholeAtAnyAlignment) {
+  Runtime runtime(patient());
+  constexpr std::int64_t kCount = (3 << 20) + 5;
+  const TensorView input = ramp(kCount, runtime.rank());
+  for (const std::int64_t margin : {1, 16}) {
+    std::vector<std::int32_t> room(kCount + 2 * margin, -1);
+    const TensorView out{.data = &room[margin], .dtype = DType::kInt32, .shape = {kCount}};
+    runtime.allreduce(input, {.out = out});
+    EXPECT_TRUE(is_sum_of_ramps(out, runtime.size()));
+    EXPECT_EQ(std::ranges::count(room, -1), 2 * margin);
   }
 }
 

@@ -185,17 +185,17 @@ TEST_P(Reduce, ARelayEmptiesTheCellAndRefillsIt) {
     for (const std::size_t shift : {0, 4}) {
       for (const auto& [in, out] :
            {std::pair<long, long>{0, 0}, {0, 130}, {63, 64}, {128, 128}, {70, 449}}) {
-        const std::vector<std::byte> from = random_input(random, DType::kUInt8, in);
-        std::vector<std::byte> cell = random_input(random, DType::kUInt8, kRoom);
+        ShiftedBytes from = random_input(random, DType::kUInt8, in);
+        ShiftedBytes cell = random_input(random, DType::kUInt8, kRoom);
         alignas(kCacheLineBytes) std::array<std::byte, kRoom> to{};
         std::vector<std::byte> expected_to(kRoom);
         std::copy_n(cell.data(), out, expected_to.data() + shift);
-        std::vector<std::byte> expected_cell = cell;
-        std::ranges::copy(from, expected_cell.begin());
+        std::vector<std::byte> expected_cell(cell.data(), cell.data() + kRoom);
+        std::ranges::copy(from.bytes(), expected_cell.begin());
 
-        relay_across_cores(from, cell.data(), Bytes(to).subspan(shift, out), destination);
+        relay_across_cores(from.bytes(), cell.data(), Bytes(to).subspan(shift, out), destination);
         EXPECT_TRUE(same_bits(to, expected_to, DType::kUInt8));
-        EXPECT_TRUE(same_bits(cell, expected_cell, DType::kUInt8));
+        EXPECT_TRUE(same_bits(cell.bytes(), expected_cell, DType::kUInt8));
       }
     }
   }
