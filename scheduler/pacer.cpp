@@ -40,7 +40,10 @@ Pacer::Pacer(JobShape shape, PaceSettings settings)
 }
 
 void Pacer::on_start(TimePoint now) {
-  if (in_flight_++ == 0) counted_until_ = now;
+  if (in_flight_++ > 0) return;
+  // A rank that was kept from its core finds the bytes waiting, and would take that for speed.
+  head_start_ = now - std::min(now, std::max(announced_at_, counted_until_));
+  counted_until_ = now;
 }
 
 void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
@@ -49,11 +52,11 @@ void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
   if (--in_flight_ == 0 && link_bytes < kMinMessageBytes) return;
   // More than a window is a run of transfers, whose time tells nothing of the gaps in it.
   if (link_bytes <= window_bytes_) note_gap(elapsed);
-  sample_time_ += elapsed;
+  sample_time_ += elapsed + std::exchange(head_start_, {});
   sample_bytes_ += link_bytes;
   if (sample_bytes_ < std::max(kMinSampleBytes, 2 * window_bytes_) || sample_time_ <= 0ns) return;
 
-  // A busy core or a late peer only ever lowers a sample, so the best recent one is the truest.
+  // A busy core or a late peer lowers a sample, so the best recent one is the truest.
   samples_[sample_count_++ % samples_.size()] =
       static_cast<double>(sample_bytes_) / to_seconds(sample_time_);
   link_rate_ = *std::max_element(samples_.begin(), samples_.end());

@@ -34,6 +34,8 @@ class Pacer {
  public:
   Pacer(JobShape shape, PaceSettings settings);
 
+  /// The peers may learn of the next transfers from now on, and so begin them before this rank.
+  void on_announce(TimePoint now) { announced_at_ = now; }
   /// A transfer has begun.
   void on_start(TimePoint now);
   /// One has ended, after moving `link_bytes` to or from other hosts, whichever was more.
@@ -70,6 +72,9 @@ class Pacer {
 
   int in_flight_ = 0;
   TimePoint counted_until_{};
+  TimePoint announced_at_ = TimePoint::max();
+  /// How long the peers may have been sending when the link last stopped being idle.
+  Duration head_start_{};
   Duration sample_time_{};
   std::size_t sample_bytes_ = 0;
   std::array<double, 4> samples_{};

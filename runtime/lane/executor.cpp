@@ -34,6 +34,7 @@ void Executor::fill(Ballot& ballot, int steps) {
   ballot.position =
       schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(std::min(steps, 2)), 3));
   ballot.slice_bytes = pacer_.slice_bytes();
+  pacer_.on_announce(host_.now());
   if (place_.link.uses_nccl()) ballot.nccl_slice_bytes = nccl_pacer_.slice_bytes();
 }
 

@@ -119,6 +119,18 @@ TEST(Pacer, FollowsTheLinkUpAndDown) {
   EXPECT_GT(pacer.nap(pacer.window_bytes()), 100us);
 }
 
+TEST(Pacer, DoesNotTakeBytesThatWaitedForALateRankForAFastLink) {
+  Pacer pacer({.ranks = 2, .hosts = 2}, {});
+  constexpr std::size_t kBytes = 1'200'000;
+  TimePoint now;
+  for (int round = 0; round < 20; ++round) {
+    pacer.on_announce(now += 50ms);
+    pacer.on_start(now += 9ms);
+    pacer.on_finish(now += 1ms, kBytes);
+  }
+  EXPECT_NEAR(pacer.link_rate(), 120e6, 12e5);
+}
+
 TEST(Pacer, WidensTheWindowOnlyWhilePausesLetTheLinkRunDry) {
   Pacer pacer({.ranks = 2, .hosts = 2}, {});
   stream(pacer, 120e6);
