@@ -19,6 +19,7 @@ gradwire_layer(gradwire_runtime
     negotiation/descriptor.cpp
     negotiation/negotiator.cpp
     negotiation/rounds.cpp
+    negotiation/waiting_room.cpp
     settings.cpp
     timeline/timeline.cpp
     timeline/trace_file.cpp

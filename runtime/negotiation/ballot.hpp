@@ -2,6 +2,7 @@
 // ends a round with the same ballot, by whatever paths the others' reached it.
 #pragma once
 
+#include <bit>
 #include <compare>
 #include <cstdint>
 #include <map>
@@ -12,11 +13,21 @@
 
 namespace gradwire {
 
-/// 64 slots of the tensor cache. Words of zeros are left out.
+/// A run of slots of the tensor cache. Words of zeros are left out.
 struct SlotWord {
+  static constexpr std::size_t kSlots = 64;
   std::uint64_t index = 0;
   std::uint64_t bits = 0;
 };
+
+template <class Visit>
+void for_each_slot(const std::vector<SlotWord>& words, const Visit& visit) {
+  for (const SlotWord word : words) {
+    for (std::uint64_t bits = word.bits; bits != 0; bits &= bits - 1) {
+      visit(word.index * SlotWord::kSlots + static_cast<std::size_t>(std::countr_zero(bits)));
+    }
+  }
+}
 
 /// The full description of a tensor that is new, or has changed.
 struct Announcement {

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "common/wire.hpp"
@@ -12,10 +11,6 @@
 
 namespace gradwire {
 namespace {
-
-constexpr std::size_t kWordBits = 64;
-
-std::uint64_t bit_of(std::size_t slot) { return std::uint64_t{1} << (slot % kWordBits); }
 
 bool can_run_without(const Descriptor& descriptor, const RankSet& absent) {
   if (absent.empty()) return true;
@@ -59,36 +54,31 @@ std::exception_ptr Negotiator::add(const std::shared_ptr<Operation>& operation) 
   number(*operation);
   if (auto error = error_if_needs_leavers(operation->name)) return error;
   operation->order = submitted_++;
-  Waiting& waiting = waiting_[operation->name] = {operation, std::nullopt};
   has_news_ = true;
 
-  if (const auto slot = cache_.find(operation->name)) {
-    for (const Version& version : *cache_.at(*slot).versions) {
-      if (!version.ranks.contains(rank_) || version.descriptor != operation->descriptor) continue;
-      waiting.slot = slot;
-      ready_bits_.resize(std::max(ready_bits_.size(), *slot / kWordBits + 1));
-      ready_bits_[*slot / kWordBits] |= bit_of(*slot);
-      return nullptr;
-    }
+  const auto is_own = [&](const Version& version) {
+    return version.ranks.contains(rank_) && version.descriptor == operation->descriptor;
+  };
+  const auto slot = cache_.find(operation->name, likely_slot_);
+  if (slot) likely_slot_ = *slot + 1;
+  if (slot && std::ranges::any_of(*cache_.at(*slot).versions, is_own)) {
+    waiting_.put(operation, *slot);
+  } else {
+    announce(operation);
   }
-  announce(waiting);
   return nullptr;
 }
 
-void Negotiator::announce(Waiting& waiting) {
-  if (const auto slot = std::exchange(waiting.slot, std::nullopt)) {
-    ready_bits_[*slot / kWordBits] &= ~bit_of(*slot);
-  }
-  const Operation& operation = *waiting.operation;
-  next_.announcements[operation.name] = {operation.order,
-                                         {{operation.descriptor, RankSet::only(rank_)}}};
+void Negotiator::announce(std::shared_ptr<Operation> operation) {
+  next_.announcements[operation->name] = {operation->order,
+                                          {{operation->descriptor, RankSet::only(rank_)}}};
+  waiting_.put(std::move(operation));
   has_news_ = true;
 }
 
 void Negotiator::announce_all() {
-  for (auto& [name, waiting] : waiting_) {
-    if (waiting.slot) announce(waiting);
-  }
+  for_each_slot(waiting_.slots_in_use(),
+                [this](std::size_t slot) { announce(waiting_.take(slot)); });
 }
 
 // Announcing what is still waiting tells the others that this rank takes part in those after all.
@@ -108,26 +98,22 @@ void Negotiator::leave() {
 Ballot Negotiator::take_ballot() {
   Ballot ballot = std::exchange(next_, {});
   ballot.abstains = has_joined_;
-  for (std::size_t index = 0; index < ready_bits_.size(); ++index) {
-    if (ready_bits_[index] != 0) ballot.ready.push_back({index, ready_bits_[index]});
-  }
+  ballot.ready = waiting_.slots_in_use();
   has_news_ = false;
   return ballot;
 }
 
 void Negotiator::evict(std::size_t slot) {
-  const auto waiting = waiting_.find(cache_.at(slot).name);
-  if (waiting != waiting_.end() && waiting->second.slot) announce(waiting->second);
+  if (auto operation = waiting_.take(slot)) announce(std::move(operation));
   cache_.erase(slot);
 }
 
-std::shared_ptr<Operation> Negotiator::take(const std::string& name) {
-  auto node = waiting_.extract(name);
-  if (node.empty()) return nullptr;
-  if (const auto slot = node.mapped().slot) ready_bits_[*slot / kWordBits] &= ~bit_of(*slot);
+std::shared_ptr<Operation> Negotiator::take(const std::string& name,
+                                            std::optional<std::size_t> slot) {
+  if (auto operation = slot ? waiting_.take(*slot) : nullptr) return operation;
   // It may have been announced while the round that settles it was under way.
   next_.announcements.erase(name);
-  return std::move(node.mapped().operation);
+  return waiting_.take(name);
 }
 
 Verdicts Negotiator::apply(const Ballot& merged) {
@@ -142,7 +128,11 @@ Verdicts Negotiator::apply(const Ballot& merged) {
     announced_[name].merge(announcement);
     changed.push_back(name);
   }
-  agree_on_bits(merged.ready, verdicts);
+  for_each_slot(merged.ready, [&](std::size_t slot) {
+    if (!cache_.holds(slot)) return;  // evicted in this very round
+    cache_.touch(slot);
+    judge(cache_.at(slot).name, slot, cache_.at(slot).versions, joined_, verdicts);
+  });
 
   if (!left_.empty()) refuse_what_needs_leavers(verdicts);
   if (!merged.joined.empty()) {
@@ -158,18 +148,6 @@ Verdicts Negotiator::apply(const Ballot& merged) {
     unnamed_ = 0;  // the ranks made different numbers of calls
   }
   return verdicts;
-}
-
-void Negotiator::agree_on_bits(const std::vector<SlotWord>& ready, Verdicts& verdicts) {
-  for (const SlotWord word : ready) {
-    for (std::uint64_t bits = word.bits; bits != 0; bits &= bits - 1) {
-      const std::size_t slot =
-          word.index * kWordBits + static_cast<std::size_t>(std::countr_zero(bits));
-      if (!cache_.holds(slot)) continue;  // evicted in this very round
-      cache_.touch(slot);
-      judge(cache_.at(slot).name, cache_.at(slot).versions, joined_, verdicts);
-    }
-  }
 }
 
 void Negotiator::judge_announced(std::vector<std::string> names, Verdicts& verdicts) {
@@ -192,27 +170,27 @@ void Negotiator::judge_announced(std::vector<std::string> names, Verdicts& verdi
       }
       continue;
     }
-    judge(name, versions, std::move(absent), verdicts);
+    judge(name, std::nullopt, versions, std::move(absent), verdicts);
     if (is_unnamed(name)) continue;
     if (cache_.full()) evict(cache_.least_recently_used());
     cache_.insert(name, versions);
   }
 }
 
-void Negotiator::judge(const std::string& name, std::shared_ptr<const Versions> versions,
-                       RankSet absent, Verdicts& verdicts) {
+void Negotiator::judge(const std::string& name, std::optional<std::size_t> slot,
+                       std::shared_ptr<const Versions> versions, RankSet absent,
+                       Verdicts& verdicts) {
+  std::shared_ptr<Operation> operation;
   if (!absent.contains(rank_)) {
+    operation = take(name, slot);
     // The agreed description decides what is read of the tensor, so it must be this rank's own.
-    const auto waiting = waiting_.find(name);
-    const bool is_own = waiting != waiting_.end() &&
-                        describes(*versions, rank_, waiting->second.operation->descriptor);
+    const bool is_own = operation && describes(*versions, rank_, operation->descriptor);
     if (!is_own) {  // the job fails, and abandon must find what this round has taken so far
-      for (const auto& operation : operations_in(verdicts))
-        waiting_[operation->name] = {operation, std::nullopt};
+      if (operation) waiting_.put(operation);
+      for (const auto& taken : operations_in(verdicts)) waiting_.put(taken);
     }
     WireReader::require(is_own);
   }
-  std::shared_ptr<Operation> operation = absent.contains(rank_) ? nullptr : take(name);
   const Descriptor& descriptor = versions->front().descriptor;
   if (can_run_without(descriptor, absent)) {
     verdicts.agreed.push_back({std::move(versions), std::move(absent), std::move(operation)});
@@ -236,13 +214,10 @@ std::exception_ptr Negotiator::error_if_needs_leavers(const std::string& name) c
 }
 
 void Negotiator::refuse_what_needs_leavers(Verdicts& verdicts) {
-  std::vector<Refusal> doomed;
-  for (const auto& [name, waiting] : waiting_) {
-    if (auto error = error_if_needs_leavers(name)) doomed.push_back({waiting.operation, error});
-  }
-  for (Refusal& refusal : doomed) {
-    take(refusal.operation->name);
-    verdicts.refused.push_back(std::move(refusal));
+  for (const auto& operation : waiting_.all()) {
+    if (auto error = error_if_needs_leavers(operation->name)) {
+      verdicts.refused.push_back({take(operation->name, cache_.find(operation->name)), error});
+    }
   }
   std::erase_if(announced_, [&](const auto& entry) {
     return !(left_ - ranks_in(entry.second.versions)).empty();
@@ -272,8 +247,8 @@ std::string Negotiator::name_ranks(const RankSet& positions) const {
 
 std::optional<TimePoint> Negotiator::waiting_since() const {
   std::optional<TimePoint> oldest;
-  for (const auto& [name, waiting] : waiting_) {
-    oldest = std::min(oldest.value_or(TimePoint::max()), waiting.operation->submitted_at);
+  for (const auto& operation : waiting_.all()) {
+    oldest = std::min(oldest.value_or(TimePoint::max()), operation->submitted_at);
   }
   return oldest;
 }
@@ -286,9 +261,9 @@ std::vector<std::string> Negotiator::describe_waiting() const {
                   fmt::format("{} is ready on {} and missing on {}", quote_name(name),
                               name_ranks(ready), name_ranks(everyone_ - ready - joined_)));
   }
-  for (const auto& [name, waiting] : waiting_) {
-    if (announced_.contains(name)) continue;
-    lines.emplace(waiting.operation->order, quote_name(name) + " is not negotiated yet");
+  for (const auto& operation : waiting_.all()) {
+    if (announced_.contains(operation->name)) continue;
+    lines.emplace(operation->order, quote_name(operation->name) + " is not negotiated yet");
   }
   std::vector<std::string> oldest_first;
   for (auto& [order, line] : lines) oldest_first.push_back(std::move(line));
@@ -296,11 +271,7 @@ std::vector<std::string> Negotiator::describe_waiting() const {
 }
 
 std::vector<std::shared_ptr<Operation>> Negotiator::abandon() {
-  std::vector<std::shared_ptr<Operation>> operations;
-  for (auto& [name, waiting] : std::exchange(waiting_, {})) {
-    operations.push_back(std::move(waiting.operation));
-  }
-  return operations;
+  return std::exchange(waiting_, {}).all();
 }
 
 }  // namespace gradwire

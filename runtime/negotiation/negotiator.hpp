@@ -10,12 +10,11 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "runtime/negotiation/ballot.hpp"
 #include "runtime/negotiation/tensor_cache.hpp"
-#include "runtime/operation.hpp"
+#include "runtime/negotiation/waiting_room.hpp"
 
 namespace gradwire {
 
@@ -70,19 +69,12 @@ class Negotiator {
   std::vector<std::shared_ptr<Operation>> abandon();
 
  private:
-  struct Waiting {
-    std::shared_ptr<Operation> operation;
-    /// Set while a bit stands for it.
-    std::optional<std::size_t> slot;
-  };
-
-  void announce(Waiting& waiting);
+  void announce(std::shared_ptr<Operation> operation);
   void evict(std::size_t slot);
-  std::shared_ptr<Operation> take(const std::string& name);
-  void agree_on_bits(const std::vector<SlotWord>& ready, Verdicts& verdicts);
+  std::shared_ptr<Operation> take(const std::string& name, std::optional<std::size_t> slot = {});
   void judge_announced(std::vector<std::string> names, Verdicts& verdicts);
-  void judge(const std::string& name, std::shared_ptr<const Versions> versions, RankSet absent,
-             Verdicts& verdicts);
+  void judge(const std::string& name, std::optional<std::size_t> slot,
+             std::shared_ptr<const Versions> versions, RankSet absent, Verdicts& verdicts);
   void refuse_what_needs_leavers(Verdicts& verdicts);
   [[nodiscard]] std::exception_ptr error_if_needs_leavers(const std::string& name) const;
   [[nodiscard]] std::exception_ptr mismatch(const std::string& name,
@@ -99,8 +91,9 @@ class Negotiator {
   RankSet left_;
 
   // This rank's own.
-  std::unordered_map<std::string, Waiting> waiting_;
-  std::vector<std::uint64_t> ready_bits_;
+  WaitingRoom waiting_;
+  /// Every step of a model submits its tensors in the order in which they got their slots.
+  std::size_t likely_slot_ = 0;
   Ballot next_;
   bool has_news_ = false;
   bool has_joined_ = false;

@@ -27,8 +27,13 @@ class TensorCache {
   };
 
   [[nodiscard]] std::optional<std::size_t> find(const std::string& name) const {
+    if (is_unnamed(name)) return std::nullopt;
     const auto found = slots_.find(name);
     return found == slots_.end() ? std::nullopt : std::optional(found->second);
+  }
+  /// Quicker if the name is at the `likely` slot.
+  [[nodiscard]] std::optional<std::size_t> find(const std::string& name, std::size_t likely) const {
+    return holds(likely) && entries_[likely].name == name ? likely : find(name);
   }
   [[nodiscard]] bool holds(std::size_t slot) const {
     return slot < entries_.size() && entries_[slot].versions;
