@@ -2,7 +2,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "bench/commands/command.hpp"
@@ -71,14 +70,17 @@ class PendingCommand final : public Command {
     Runtime runtime;
     report.describe(runtime.info());
     report.note(fmt::format("medians of {} samples", rules_.samples));
-    // Not by turns: a large crowd scatters the heap, which slows every small one after it.
-    const auto few = measure(job, runtime, few_);
-    const auto many = measure(job, runtime, many_);
+    const int calls = std::max(many_ / few_, 1);
+    const Rules rules{rules_.samples, rules_.warmups, 1};
     double all_wrong = 0;
     for (const bool named : {true, false}) {
-      const double few_seconds = few[named].seconds;
-      const double many_seconds = many[named].seconds;
-      const double wrong = few[named].wrong + many[named].wrong;
+      // By turns, because every crowd scatters the heap and so slows those after it.
+      Crowd few(job, runtime, few_, named);
+      Crowd many(job, runtime, many_, named);
+      const auto timings = run_contest(job, {contender(few, calls), contender(many, 1)}, rules);
+      const double few_seconds = timings[0].seconds / calls / few_;
+      const double many_seconds = timings[1].seconds / many_;
+      const double wrong = few.count_wrong() + many.count_wrong();
       all_wrong += wrong;
       report.add({
           {"tensors", "tensors", "", named ? "named" : "unnamed"},
@@ -94,23 +96,11 @@ class PendingCommand final : public Command {
   }
 
  private:
-  struct Outcome {
-    /// For each tensor.
-    double seconds;
-    double wrong;
-  };
-
-  /// With no names, and with names.
-  std::array<Outcome, 2> measure(const Job& job, Runtime& runtime, int tensors) const {
-    const Rules rules{rules_.samples, rules_.warmups, std::max(many_ / tensors, 1)};
-    std::array<Outcome, 2> outcomes{};
-    for (const bool named : {true, false}) {
-      Crowd crowd(job, runtime, tensors, named);
-      const Contender contender{[&] { crowd.run(); }, [&] { crowd.reset(); }};
-      const double seconds = run_contest(job, {contender}, rules)[0].seconds;
-      outcomes[named] = {seconds / tensors, crowd.count_wrong()};
-    }
-    return outcomes;
+  static Contender contender(Crowd& crowd, int calls) {
+    return {[&crowd, calls] {
+              for (int call = 0; call < calls; ++call) crowd.run();
+            },
+            [&crowd] { crowd.reset(); }};
   }
 
   int few_ = 1000;
