@@ -1,5 +1,7 @@
 """Starts a measuring job under mpirun, on this host or on namespace hosts."""
 
+import argparse
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +11,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / "build" / "bin" / "gradwire-bench"
 NETLAB_SKIPPED = 77
+# Beyond this, the pauses that a hypervisor imposes move a median.
+CALM_PERCENT = 4.0
+PROCESSOR_TIMES = Path("/proc/stat")
+
+Job = subprocess.CompletedProcess[str]
 
 
 @dataclass(frozen=True)
@@ -52,8 +59,37 @@ def script_command(script: str, program: Path) -> list[str]:
     return ["env", staged, str(python()), str(ROOT / "bench" / script)]
 
 
-def run(command: list[str], result_file: Path, seconds: int) -> "subprocess.CompletedProcess[str]":
-    """Ends the job after `seconds`. Its output and its errors are in `stdout`."""
+def declare_tries(parser: argparse.ArgumentParser) -> None:
+    text = f"repeat a job while the hypervisor takes over {CALM_PERCENT:g}%% of its time"
+    parser.add_argument("--tries", type=int, choices=range(1, 10), default=1, help=text)
+
+
+def run(command: list[str], result_file: Path, seconds: int, tries: int) -> Job:
+    """Keeps the try that the hypervisor disturbed least, whatever its figures. A failure ends it.
+
+    The result file gains `stolen_percent`. The job's output and its errors are in `stdout`.
+    """
+    tried = []
+    for _ in range(tries):
+        before = _ticks()
+        job = _run_once(command, result_file, seconds)
+        if job.returncode != 0:
+            return job
+        spent = [now - then for now, then in zip(_ticks(), before, strict=True)]
+        tried.append((100 * spent[-1] / max(sum(spent), 1), job, result_file.read_text()))
+        if tried[-1][0] <= CALM_PERCENT:
+            break
+    stolen, job, report = min(tried, key=lambda each: each[0])
+    result_file.write_text(json.dumps(json.loads(report) | {"stolen_percent": stolen}) + "\n")
+    return job
+
+
+def _ticks() -> list[int]:
+    """How all cores have spent their time. The last entry is what the hypervisor has stolen."""
+    return [int(ticks) for ticks in PROCESSOR_TIMES.read_text().split()[1:9]]
+
+
+def _run_once(command: list[str], result_file: Path, seconds: int) -> Job:
     environment = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

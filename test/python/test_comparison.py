@@ -1,5 +1,6 @@
 """bench/compare, and the jobs that it runs. No test here looks at a speed."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -63,6 +64,28 @@ def test_a_failed_part_leaves_no_results(tmp_path):
     if "skipped" in job.stderr:
         pytest.skip(job.stderr)
     assert job.returncode == 1 and "FAILED" in job.stderr and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stolen", "kept"), [([9, 2, 1], {"try": 1, "stolen_percent": 2}),
+                         ([9, 6, 7], {"try": 1, "stolen_percent": 6})],
+)  # fmt: skip
+def test_a_disturbed_job_is_repeated_and_the_calmest_kept(tmp_path, monkeypatch, stolen, kept):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    launch = importlib.import_module("comparison.launch")
+    times, result = tmp_path / "stat", tmp_path / "result.json"
+    times.write_text("cpu 0 0 0 0 0 0 0 0")
+    monkeypatch.setattr(launch, "PROCESSOR_TIMES", times)
+    job = f"""
+import json, pathlib, sys
+times = pathlib.Path({str(times)!r})
+number = sum(map(int, times.read_text().split()[1:])) // 100
+total = sum({stolen}[: number + 1])
+times.write_text(f"cpu {{100 * (number + 1) - total}} 0 0 0 0 0 0 {{total}}")
+pathlib.Path(sys.argv[-1]).write_text(json.dumps({{"try": number}}))
+"""
+    assert launch.run([sys.executable, "-c", job], result, 60, tries=3).returncode == 0
+    assert json.loads(result.read_text()) == kept
 
 
 def test_every_kind_of_job_reports_each_contender(tmp_path):
