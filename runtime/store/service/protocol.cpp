@@ -76,7 +76,9 @@ void begin_payload(WireWriter& writer, std::size_t bytes) {
 ConstBytes read_payload(WireReader& reader) {
   const std::size_t bytes = reader.length();
   reader.raw(reader.number(kPayloadAlignment - 1));
-  return reader.raw(bytes);
+  const ConstBytes payload = reader.raw(bytes);
+  WireReader::require(reinterpret_cast<std::uintptr_t>(payload.data()) % kPayloadAlignment == 0);
+  return payload;
 }
 
 }  // namespace gradwire::store
