@@ -26,9 +26,9 @@ class PyHandle {
   explicit PyHandle(Handle handle) : handle_(std::move(handle)) {}
   PyHandle(PyHandle&&) = default;
   ~PyHandle() {
+    const ReleaseAtEnd release;
     handle_.reset();
     queued_.reset();
-    release_returned();
   }
 
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): empty only in the destructor

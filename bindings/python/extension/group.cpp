@@ -41,6 +41,7 @@ struct Call {
 nb::object allreduce(Group& group, nb::handle tensor, nb::handle out, std::string name,
                      int priority, std::string_view op, double prescale, double postscale,
                      const Compression* compression) {
+  const ReleaseAtEnd release;
   Call call(tensor, out, std::move(name), priority);
   TensorView result;
   {
@@ -48,10 +49,7 @@ nb::object allreduce(Group& group, nb::handle tensor, nb::handle out, std::strin
     result =
         group.allreduce(std::move(call.input), call.reducing(op, prescale, postscale, compression));
   }
-  nb::object output = out.is_none() ? export_tensor(result) : nb::none();
-  result.owner.reset();
-  release_returned();
-  return output;
+  return out.is_none() ? export_tensor(result) : nb::none();
 }
 
 PyHandle allreduce_async(Group& group, nb::handle tensor, nb::handle out, std::string name,

@@ -68,6 +68,7 @@ Mailbox<Loan> returned;
 Mailbox<Callback> due;
 Doorbell doorbell;
 std::atomic<bool> stopping = false;
+thread_local int releases_to_come = 0;
 
 void run(const nb::callable& callback) {
   try {
@@ -83,7 +84,7 @@ std::shared_ptr<void> lend(nb::ndarray<nb::ro> array, nb::object storage) {
   const bool prompt = array.nbytes() >= kPromptReleaseBytes;
   const auto give_back = [prompt](Loan* loan) {
     returned.post(loan);
-    if (prompt) doorbell.ring();
+    if (prompt && releases_to_come == 0) doorbell.ring();
   };
   return std::shared_ptr<Loan>(new Loan{std::move(array), std::move(storage)}, give_back);
 }
@@ -91,6 +92,13 @@ std::shared_ptr<void> lend(nb::ndarray<nb::ro> array, nb::object storage) {
 void release_returned() {
   while (returned.take()) {
   }
+}
+
+ReleaseAtEnd::ReleaseAtEnd() { ++releases_to_come; }
+
+ReleaseAtEnd::~ReleaseAtEnd() {
+  --releases_to_come;
+  release_returned();
 }
 
 void call_when_done(const Handle& handle, nb::callable callback) {

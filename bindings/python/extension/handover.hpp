@@ -21,6 +21,15 @@ std::shared_ptr<void> lend(nb::ndarray<nb::ro> array, nb::object storage);
 /// Python code, so no lock may be held.
 void release_returned();
 
+/// Calls release_returned() as it ends, so what this thread drops meanwhile need wake no other.
+class ReleaseAtEnd {
+ public:
+  ReleaseAtEnd();
+  ~ReleaseAtEnd();
+  ReleaseAtEnd(const ReleaseAtEnd&) = delete;
+  ReleaseAtEnd& operator=(const ReleaseAtEnd&) = delete;
+};
+
 /// Has serve_callbacks() call `callback` when the operation ends; calls it at once if it has.
 void call_when_done(const Handle& handle, nb::callable callback);
 

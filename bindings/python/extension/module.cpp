@@ -60,8 +60,8 @@ void bind_handle(nb::module_& module) {
       .def("done", [](const PyHandle& self) { return self.get().done(); })
       .def("wait",
            [](const PyHandle& self) {
+             const ReleaseAtEnd release;
              wait(self);
-             release_returned();
            })
       .def("wait_on",
            [](PyHandle& self, std::uintptr_t stream) {
