@@ -97,7 +97,9 @@ class Conveyor {
   [[nodiscard]] std::size_t choose_cell_bytes() const {
     const std::size_t share =
         exchange_.fabric().window->ring_bytes() / kLeasesInRing / static_cast<std::size_t>(ranks_);
-    return round_up(std::min(share, largest_part_bytes()), kCacheLineBytes);
+    // A relay reads and writes a cell's length apart. On huge pages a power of two would make the
+    // two streams collide in the cache, which costs a third of the speed.
+    return round_up(std::min(share + share / 32, largest_part_bytes()), kCacheLineBytes);
   }
 
   /// In bytes. It is empty beyond the end of the owner's part.
