@@ -180,7 +180,8 @@ Attention Executor::attention() const {
   if (idle()) return {};
   if (device_slices_in_flight_ > 0) return {Attention::kWaiting, kNapOnDevice};
   // A tensor that has the link to itself needs only that the link stay full, not prompt handling.
-  const bool alone = works_.size() == 1 && schedule_.ready();
+  // With more than two ranks a slice takes two hops, and long naps at both would let it run dry.
+  const bool alone = works_.size() == 1 && schedule_.ready() && fabric_.placement.size() <= 2;
   const Duration nap = pacer_.nap(bytes_in_flight_) * (alone ? 3 : 1);
   if (nap > Duration{}) return {Attention::kStreaming, nap};
   return {Attention::kWaiting};
