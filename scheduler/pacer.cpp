@@ -4,8 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "scheduler/eager.hpp"
-
 namespace gradwire {
 namespace {
 
@@ -16,11 +14,17 @@ constexpr std::size_t kMiB = kKiB * kKiB;
 
 constexpr double kFirstGuessBytesPerSecond = 125e6;
 constexpr double kMessageSeconds = 0.6e-3;
-constexpr double kWindowSeconds = 2.8e-3;
+// What the window holds for each hop: a few naps, or a few polls on a link too fast for napping.
+constexpr double kNappingSeconds = 2.8e-3;
+constexpr double kPollingSeconds = 0.25e-3;
 // A few of the kernel's time slices, which is how long a busy core keeps the coordinator waiting.
 constexpr double kMaxSlackSeconds = 12e-3;
 constexpr double kSlackMemorySeconds = 0.1;
 constexpr std::size_t kMinMessageBytes = 8 * kKiB;
+// Up to this size MPI over TCP sends at once. A larger message waits for a handshake.
+constexpr std::size_t kEagerBytes = 63 * kKiB;
+// A faster link is taken to be remote memory access, where a handshake saves the copies.
+constexpr double kFastestTcpBytesPerSecond = 6e9;
 constexpr std::size_t kMaxMessageBytes = 512 * kKiB;
 constexpr std::size_t kMaxWindowBytes = 12 * kMiB;
 // A host's slices stay in the L2 cache between being copied and being reduced.
@@ -66,7 +70,7 @@ void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
 }
 
 void Pacer::note_gap(Duration gap) {
-  if (shape_.hosts == 1 || message_bytes_ > kEagerBytes) return;
+  if (shape_.hosts == 1) return;
   const double seconds = to_seconds(gap);
   const double link_bytes_per_byte = 2.0 * (shape_.hosts - 1) / shape_.ranks;
   const double dry_seconds =
@@ -88,22 +92,26 @@ void Pacer::resize() {
   const double peers = shape_.hosts - 1;
   message_bytes_ = std::clamp(static_cast<std::size_t>(link_rate_ * kMessageSeconds / peers),
                               kMinMessageBytes, kMaxMessageBytes);
-  if (message_bytes_ < 4 * kEagerBytes) message_bytes_ = std::min(message_bytes_, kEagerBytes);
+  polls_ = message_bytes_ >= 4 * kEagerBytes;
+  if (!polls_ || link_rate_ <= kFastestTcpBytesPerSecond) {
+    message_bytes_ = std::min(message_bytes_, kEagerBytes);
+  }
 
   // Two ranks swap a small slice whole, in one hop. More ranks cut it up, and take two.
-  const bool one_hop = ranks == 2 && message_bytes_ <= kEagerBytes;
+  const bool one_hop = ranks == 2 && !polls_;
   slice_bytes_ = settings_.slice_bytes.value_or(message_bytes_ * (one_hop ? 1 : ranks));
 
-  const double seconds = kWindowSeconds + 4 * to_seconds(shape_.latency);
+  const double seconds =
+      (polls_ ? kPollingSeconds : kNappingSeconds) + 4 * to_seconds(shape_.latency);
   const double slice_rate = link_rate_ * static_cast<double>(ranks) / (2 * peers);
-  const double slack = message_bytes_ <= kEagerBytes ? slack_seconds_ : 0;
-  const auto wanted = static_cast<std::size_t>(slice_rate * (seconds * (one_hop ? 1 : 2) + slack));
+  const auto wanted =
+      static_cast<std::size_t>(slice_rate * (seconds * (one_hop ? 1 : 2) + slack_seconds_));
   window_bytes_ = settings_.window_bytes.value_or(
-      std::max(std::min(wanted, kMaxWindowBytes), 3 * slice_bytes_));
+      std::max(std::min(wanted, kMaxWindowBytes), (polls_ ? 8 : 3) * slice_bytes_));
 }
 
 Duration Pacer::nap(std::size_t bytes) const {
-  if (shape_.hosts == 1 || message_bytes_ > kEagerBytes) return {};
+  if (shape_.hosts == 1 || polls_) return {};
   const Duration drain = from_seconds(static_cast<double>(bytes) / shape_.local_ranks / link_rate_);
   const Duration nap = std::min(drain / 6, kLongestNap);
   return nap < kShortestNap ? Duration{} : nap;

@@ -1,6 +1,6 @@
 // Sizes slices, the window and the coordinator's naps from the rate at which the link drains.
 //
-// The window holds a few milliseconds of traffic: enough that the link stays full while the
+// The window holds at most a few milliseconds of traffic: enough that the link stays full while the
 // coordinator sleeps, and so little that an urgent tensor does not queue for long behind it. It
 // widens while pauses let the link run dry, as they do when training leaves no core free.
 #pragma once
@@ -66,6 +66,8 @@ class Pacer {
   std::size_t message_bytes_ = 0;
   std::size_t slice_bytes_ = 0;
   std::size_t window_bytes_ = 0;
+  /// The link is too fast for napping.
+  bool polls_ = false;
 
   /// What the window holds on account of recent pauses.
   double slack_seconds_ = 0;

@@ -5,7 +5,6 @@
 
 #include "collectives/device/link.hpp"
 #include "runtime/timeline/timeline.hpp"
-#include "scheduler/eager.hpp"
 
 namespace gradwire {
 namespace {
@@ -49,11 +48,7 @@ void Executor::admit(const Ballot& merged, std::vector<Agreement>&& agreed) {
     const auto placed = works_.try_emplace(id, std::move(agreement), place_, nccl_limits);
     jobs.push_back(placed.first->second.job(id));
   }
-  const Topology& placement = fabric_.placement;
-  const bool is_free = placement.hosts() > 1 && !host_.pace_settings().slice_bytes;
-  const std::size_t slice_bytes =
-      is_free ? slice_bytes_for(jobs, merged.slice_bytes, placement.size()) : merged.slice_bytes;
-  schedule_.admit(merged.position, std::move(jobs), pacer_.limits(slice_bytes));
+  schedule_.admit(merged.position, std::move(jobs), pacer_.limits(merged.slice_bytes));
 }
 
 bool Executor::has_room() const {

@@ -2,7 +2,6 @@
 
 #include <random>
 
-#include "scheduler/eager.hpp"
 #include "scheduler/pacer.hpp"
 #include "scheduler/slice_order.hpp"
 
@@ -115,7 +114,7 @@ TEST(Pacer, FollowsTheLinkUpAndDown) {
   const std::size_t fast_window = pacer.window_bytes();
   stream(pacer, 12e6);
   EXPECT_NEAR(pacer.link_rate(), 12e6, 12e4);
-  EXPECT_LT(pacer.window_bytes() * 20, fast_window);
+  EXPECT_LT(pacer.window_bytes() * 10, fast_window);
   EXPECT_GT(pacer.nap(pacer.window_bytes()), 100us);
 }
 
@@ -159,12 +158,13 @@ TEST(Pacer, TakesNeitherABurstOfSlicesNorALongRunForADryLink) {
   EXPECT_NEAR(pacer.window_bytes(), window, 1000);
 }
 
-TEST(Eager, OnlyASmallRoundIsCutToAvoidHandshakes) {
-  constexpr std::size_t kFastSlice = 1 << 20;
-  const Job small{.units = 1 << 16, .unit_bits = 32};
-  EXPECT_EQ(slice_bytes_for(std::vector(1, small), kFastSlice, 2), 2 * kEagerBytes);
-  EXPECT_EQ(slice_bytes_for(std::vector(4, small), kFastSlice, 2), kFastSlice);
-  EXPECT_EQ(slice_bytes_for(std::vector(1, small), 8192, 2), 8192);
+TEST(Pacer, AvoidsHandshakesUnlessTheLinkIsFasterThanTcp) {
+  Pacer pacer({.ranks = 2, .hosts = 2}, {});
+  stream(pacer, 1.2e9);
+  EXPECT_LT(pacer.message_bytes(), 64 << 10);
+  EXPECT_LE(pacer.window_bytes(), 1 << 20) << "the window should stay in the cache";
+  stream(pacer, 12e9);
+  EXPECT_GT(pacer.message_bytes(), 64 << 10);
 }
 
 TEST(Pacer, KeepsWhatTheUserFixed) {
