@@ -114,7 +114,7 @@ TEST(Pacer, FollowsTheLinkUpAndDown) {
   const std::size_t fast_window = pacer.window_bytes();
   stream(pacer, 12e6);
   EXPECT_NEAR(pacer.link_rate(), 12e6, 12e4);
-  EXPECT_LT(pacer.window_bytes() * 10, fast_window);
+  EXPECT_LT(pacer.window_bytes() * 20, fast_window);
   EXPECT_GT(pacer.nap(pacer.window_bytes()), 100us);
 }
 
