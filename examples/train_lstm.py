@@ -13,7 +13,7 @@ from torch.nn import functional
 import corpus
 import gradwire.torch as hvd
 import training
-from gradwire.torch.optimizer import Distributed
+from gradwire.torch.optim.optimizer import Distributed
 
 BATCH = 20  # streams of text on each rank, if there is enough of it
 WINDOW = 35  # words that a gradient flows back through

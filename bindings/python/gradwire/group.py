@@ -212,7 +212,7 @@ class Group:
 
     def barrier_async(self) -> Handle[None]:
         """Starts barrier()."""
-        return Handle(self.native.barrier_async(), lambda: None)
+        return Handle((self.native.barrier_async(),), lambda: None)
 
     def join(self) -> int:
         """Declares this rank out of data, blocks until every rank has, and returns the last one.
@@ -258,8 +258,8 @@ def integers(what: str, values: Iterable[int]) -> list[int]:
 
 def _handle(native: _core.Handle, tensor: _Array, out: _Array | None) -> Handle[_Array]:
     if out is None:
-        return Handle(native, lambda: arrays.wrap(native.output(), tensor))
-    return Handle(native, lambda: out)
+        return Handle((native,), lambda: arrays.wrap(native.output(), tensor))
+    return Handle((native,), lambda: out)
 
 
 def _name_list(names: Iterable[str] | None) -> list[str] | None:

@@ -1,32 +1,48 @@
-"""The caller's side of an operation that is under way."""
+"""The caller's side of operations that are under way."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from gradwire import _core
 
-_T = TypeVar("_T")
+_T = TypeVar("_T", covariant=True)
+_U = TypeVar("_U")
 
 
 class Handle(Generic[_T]):
-    """Any thread may use a handle. Dropping one does not cancel its operation."""
+    """Some of the runtime's operations, most often one, and what to make of their results.
 
-    __slots__ = ("_make_result", "_result", "native")
+    Any thread may use a handle. Dropping one does not cancel its operations.
+    """
+
+    __slots__ = ("_make_result", "_result", "operations", "parts")
     _result: _T
 
-    def __init__(self, native: _core.Handle, make_result: Callable[[], _T]) -> None:
-        """`make_result` builds what wait() returns, once the operation has ended well."""
-        self.native = native
+    def __init__(
+        self,
+        operations: Sequence[_core.Handle],
+        make_result: Callable[[], _T],
+        parts: "Sequence[Handle[Any]]" = (),
+    ) -> None:
+        """`make_result` builds what wait() returns, once the operations have ended well."""
+        self.operations = operations
+        #: The handles that together() made this one of.
+        self.parts = parts
         self._make_result: Callable[[], _T] | None = make_result
 
     def done(self) -> bool:
-        """Whether the operation has ended, well or badly. Never blocks."""
-        return self.native.done()
+        """Whether the operations have ended, well or badly. Never blocks."""
+        return all(operation.done() for operation in self.operations)
 
     def wait(self) -> _T:
-        """Blocks until the operation ends, then returns its result or raises its error."""
-        self.native.wait()
+        """Blocks until the operations end, then returns the result or raises the first error."""
+        for operation in self.operations:
+            operation.wait()
         return self._outcome()
+
+    # Horovod's sparse handles are functions.
+    __call__ = wait
 
     def wait_on(self, stream: Any) -> _T:
         """Like wait(), but returns once the work is queued on the GPU; `stream` waits for the rest.
@@ -34,8 +50,54 @@ class Handle(Generic[_T]):
         `stream` is PyTorch's or CuPy's, or a cudaStream_t as an integer, and only it may use the
         result. An error that comes later is raised by wait(), and by every later call.
         """
-        self.native.wait_on(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        address = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        for operation in self.operations:
+            operation.wait_on(address)
         return self._outcome()
+
+    def wait_for(self, seconds: float) -> bool:
+        """Blocks for at most `seconds`, and returns done(). Raises no error of the operations."""
+        deadline = time.monotonic() + seconds
+        for operation in self.operations:
+            if not operation.wait_for(seconds):
+                return False
+            seconds = max(deadline - time.monotonic(), 0)
+        return True
+
+    def received_splits(self) -> list[int]:
+        """Waits, then gives the rows that each rank contributed to an allgather or an alltoall."""
+        return self.operations[0].received_splits()
+
+    def then(self, convert: Callable[[_T], _U]) -> "Handle[_U]":
+        """A handle for `convert(result)`, which the first wait that succeeds works out."""
+        return Handle(self.operations, lambda: convert(self._outcome()))
+
+    def add_done_callback(self, callback: "Callable[[Handle[_T]], object]") -> None:
+        """Calls `callback(self)` once the operations have ended; wait() then gives the outcome.
+
+        Callbacks run one at a time on a Python thread of their own, so a slow one delays other
+        callbacks but not communication. If the operations have ended already, the callback runs
+        here and now. What one raises goes to `sys.unraisablehook`.
+        """
+
+        def follow() -> None:
+            running = next((each for each in self.operations if not each.done()), None)
+            if running is None:
+                callback(self)
+            else:
+                running.on_done(follow)
+
+        if self.operations:
+            self.operations[0].on_done(follow)
+        else:
+            callback(self)
+
+    def __iter__(self) -> "Iterator[Handle[Any]]":
+        """The handle of a call on several keys or tensors also has one for each."""
+        return iter(self.parts)
+
+    def __getitem__(self, index: int) -> "Handle[Any]":
+        return self.parts[index]
 
     def _outcome(self) -> _T:
         make_result = self._make_result
@@ -44,19 +106,8 @@ class Handle(Generic[_T]):
             self._make_result = None
         return self._result
 
-    def wait_for(self, seconds: float) -> bool:
-        """Blocks for at most `seconds`, and returns done(). Raises no error of the operation."""
-        return self.native.wait_for(seconds)
 
-    def received_splits(self) -> list[int]:
-        """Waits, then gives the rows that each rank contributed to an allgather or an alltoall."""
-        return self.native.received_splits()
-
-    def add_done_callback(self, callback: "Callable[[Handle[_T]], object]") -> None:
-        """Calls `callback(self)` once the operation has ended; wait() then gives the outcome.
-
-        Callbacks run one at a time on a Python thread of their own, so a slow one delays other
-        callbacks but not communication. If the operation has ended already, the callback runs here
-        and now. What one raises goes to `sys.unraisablehook`.
-        """
-        self.native.on_done(lambda: callback(self))
+def together(handles: Sequence[Handle[_U]]) -> Handle[list[_U]]:
+    """One handle for the results of several."""
+    operations = [operation for handle in handles for operation in handle.operations]
+    return Handle(operations, lambda: [handle._outcome() for handle in handles], handles)

@@ -13,7 +13,7 @@ import numpy as np
 from gradwire import _core, arrays, job
 from gradwire.compression import CompressionSpec, parse_compression
 from gradwire.errors import InvalidArgument
-from gradwire.handle import Handle
+from gradwire.handle import Handle, together
 
 Key: TypeAlias = str | int
 Keys: TypeAlias = list[Any] | tuple[Key, ...]
@@ -24,16 +24,6 @@ class KeyDescription(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     table: bool
-
-
-class Handles(list[Handle[Any]]):
-    """The handles of a call on a list of keys. Wait for each one, or for all."""
-
-    def done(self) -> bool:
-        return all(handle.done() for handle in self)
-
-    def wait(self) -> list[Any]:
-        return [handle.wait() for handle in self]
 
 
 class KVStore:
@@ -143,7 +133,7 @@ class KVStore:
     @overload
     def push_async(
         self, key: Keys, value: Any, priority: Priority = 0, *, compression: CompressionSpec = None
-    ) -> Handles: ...
+    ) -> Handle[list[Any]]: ...
     def push_async(
         self, key: Any, value: Any, priority: Any = 0, *, compression: CompressionSpec = None
     ) -> Any:
@@ -157,7 +147,9 @@ class KVStore:
     @overload
     def pull_async(self, key: Key, out: Any = None, priority: int = 0) -> Handle[Any]: ...
     @overload
-    def pull_async(self, key: Keys, out: Any = None, priority: Priority = 0) -> Handles: ...
+    def pull_async(
+        self, key: Keys, out: Any = None, priority: Priority = 0
+    ) -> Handle[list[Any]]: ...
     def pull_async(self, key: Any, out: Any = None, priority: Any = 0) -> Any:
         """Starts pull()."""
         return self._start("pull", key, None, out, priority, None)
@@ -183,7 +175,7 @@ class KVStore:
         *,
         compression: CompressionSpec = None,
     ) -> Any:
-        """Starts pushpull(), and returns a Handle, or for a list of keys Handles."""
+        """Starts pushpull()."""
         return self._start("pushpull", key, value, out, priority, compression)
 
     def row_sparse_push(
@@ -215,7 +207,7 @@ class KVStore:
             _priority(priority),
             parse_compression(compression),
         )
-        return Handle(native, lambda: None)
+        return Handle((native,), lambda: None)
 
     def row_sparse_pull(self, key: Key, row_ids: Any, priority: int = 0) -> tuple[Any, Any]:
         """Returns the sorted, unique ids and their rows: tensors for a tensor of ids."""
@@ -230,7 +222,7 @@ class KVStore:
         id_kind = row_ids if _is_torch(row_ids) else None
         row_kind = self._kinds.get(key) if id_kind is None else id_kind
         return Handle(
-            native, lambda: (arrays.wrap(ids, id_kind), arrays.wrap(native.output(), row_kind))
+            (native,), lambda: (arrays.wrap(ids, id_kind), arrays.wrap(native.output(), row_kind))
         )
 
     def learning_rate(self, key: Key) -> float:
@@ -286,17 +278,17 @@ class KVStore:
         entries = list(zip(keys, values, outs, priorities, strict=True))
         call = getattr(self.native, f"{verb}_async")
         natives = call(entries, None if compression is None else _codec(compression))
-        handles = Handles(
-            Handle(native, lambda: None) if verb == "push" else self._handle(native, *entry[:3])
+        handles = [
+            Handle((native,), lambda: None) if verb == "push" else self._handle(native, *entry[:3])
             for native, entry in zip(natives, entries, strict=True)
-        )
-        return handles if isinstance(key, list | tuple) else handles[0]
+        ]
+        return together(handles) if isinstance(key, list | tuple) else handles[0]
 
     def _handle(self, native: _core.Handle, key: Key, value: Any, out: Any) -> Handle[Any]:
         if out is not None:
-            return Handle(native, lambda: out)
+            return Handle((native,), lambda: out)
         kind = self._kinds.get(key) if value is None else value
-        return Handle(native, lambda: arrays.wrap(native.output(), kind))
+        return Handle((native,), lambda: arrays.wrap(native.output(), kind))
 
 
 def _integer(name: str, value: Any, bits: int = 64) -> int:

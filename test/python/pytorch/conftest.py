@@ -9,5 +9,5 @@ def _odd_ranks_hold_their_gradients(monkeypatch):
     if launch.in_job():
         import gradwire as gw
 
-        choice = "gradwire.torch.reducer._reducing_displaces_training"
+        choice = "gradwire.torch.gradients.reducer._reducing_displaces_training"
         monkeypatch.setattr(choice, lambda: gw.rank() % 2 == 1)

@@ -26,7 +26,7 @@ from toy_training import (
 
 import gradwire as gw
 import gradwire.torch as hvd
-from gradwire.torch import operations
+from gradwire.torch.ops import operations
 
 RANKS = (1, 3)
 

@@ -23,8 +23,8 @@ from toy_training import (
 
 import gradwire as gw
 import gradwire.torch as hvd
-from gradwire.torch import operations
-from gradwire.torch.first_use import FirstUse
+from gradwire.torch.gradients.first_use import FirstUse
+from gradwire.torch.ops import operations
 
 RANKS = (2,)
 

@@ -19,8 +19,9 @@ from gradwire import (
     stats,
     stop_timeline,
 )
-from gradwire.torch import elastic
-from gradwire.torch.asynchronous import (
+from gradwire.torch.distributed.ddp_hook import ddp_hook
+from gradwire.torch.horovod import elastic
+from gradwire.torch.horovod.asynchronous import (
     allgather_async,
     allreduce_,
     allreduce_async,
@@ -37,8 +38,7 @@ from gradwire.torch.asynchronous import (
     reducescatter_async,
     sparse_allreduce_async,
 )
-from gradwire.torch.backend import init_process_group
-from gradwire.torch.basics import (
+from gradwire.torch.horovod.basics import (
     barrier,
     ccl_built,
     cuda_built,
@@ -46,6 +46,7 @@ from gradwire.torch.basics import (
     gloo_built,
     gloo_enabled,
     init,
+    init_process_group,
     is_homogeneous,
     join,
     mpi_built,
@@ -56,9 +57,7 @@ from gradwire.torch.basics import (
     shutdown,
     start_timeline,
 )
-from gradwire.torch.compression import Compression
-from gradwire.torch.ddp import ddp_hook
-from gradwire.torch.differentiable import (
+from gradwire.torch.horovod.differentiable import (
     allgather,
     allreduce,
     alltoall,
@@ -68,20 +67,21 @@ from gradwire.torch.differentiable import (
     grouped_reducescatter,
     reducescatter,
 )
-from gradwire.torch.handles import poll, synchronize
-from gradwire.torch.objects import allgather_object, broadcast_object
-from gradwire.torch.process_sets import (
+from gradwire.torch.horovod.handles import poll, synchronize
+from gradwire.torch.horovod.objects import allgather_object, broadcast_object
+from gradwire.torch.horovod.optimizer import DistributedOptimizer
+from gradwire.torch.horovod.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
-from gradwire.torch.reduce_op import Adasum, Average, Max, Min, Product, Sum
-from gradwire.torch.sharded_embedding import ShardedEmbedding, ShardedEmbeddingBag
-from gradwire.torch.state import broadcast_optimizer_state, broadcast_parameters
-from gradwire.torch.store_optimizer import StoreOptimizer
-from gradwire.torch.sync_batch_norm import SyncBatchNorm
-from gradwire.torch.wrapping import DistributedOptimizer
+from gradwire.torch.horovod.reduce_op import Adasum, Average, Max, Min, Product, Sum
+from gradwire.torch.horovod.state import broadcast_optimizer_state, broadcast_parameters
+from gradwire.torch.horovod.sync_batch_norm import SyncBatchNorm
+from gradwire.torch.ops.compression import Compression
+from gradwire.torch.store.embedding import ShardedEmbedding, ShardedEmbeddingBag
+from gradwire.torch.store.optimizer import StoreOptimizer
 
 __all__ = [
     "Adasum",

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim import optimizer as torch_optimizer
 
 import gradwire as gw
-from gradwire.torch import operations, scaling
-from gradwire.torch.layout import Slot
-from gradwire.torch.overlap import DeferredStep
-from gradwire.torch.reducer import Phase, Reducer
-from gradwire.torch.store_table import is_anchor
+from gradwire.torch.gradients.layout import Slot
+from gradwire.torch.gradients.reducer import Phase, Reducer, checked_passes
+from gradwire.torch.ops import operations, private
+from gradwire.torch.optim import scaling
+from gradwire.torch.optim.overlap import DeferredStep
+from gradwire.torch.store.table import is_anchor
 
 RESIDUALS_KEY = "gradwire_residuals"
 _Closure = Callable[[], Any]
@@ -25,7 +25,7 @@ _Closure = Callable[[], Any]
 class Distributed(Optimizer):
     """An optimizer whose step() uses the gradients of all ranks. See DistributedOptimizer."""
 
-    def _distribute(
+    def distribute(
         self,
         wrapped: Optimizer,
         reducer: Reducer,
@@ -87,12 +87,12 @@ class Distributed(Optimizer):
     def step(self, closure: _Closure | None = None) -> Any:
         """Collective. Reduces the gradients, unless synchronize() has, and updates the weights."""
         self.finish_updates()
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]  # for its LR scheduler
+        private.note_step_for_scheduler(self._wrapped)
         loss: Any
         if closure is not None:
             loss = super().step(lambda: self._evaluate(closure))
         elif self._deferred is not None and self._can_defer():
-            loss = Optimizer.profile_hook_step(Distributed._defer)(self)
+            loss = Optimizer.profile_hook_step(Distributed.defer)(self)
         else:
             if not self._skipping or self._reducer.in_flight():
                 self._reduce()
@@ -205,13 +205,13 @@ class Distributed(Optimizer):
 
     def _can_defer(self) -> bool:
         # A step pre-hook may change the gradients, so it must see them reduced.
-        hooked = self._optimizer_step_pre_hooks or torch_optimizer._global_optimizer_pre_hooks
+        hooked = private.has_step_pre_hooks(self)
         reducer = self._reducer
         return not (
             hooked or self._skipping or reducer.successors or reducer.phase is Phase.REDUCED
         )
 
-    def _defer(self) -> None:
+    def defer(self) -> None:
         assert self._deferred is not None
         self._adopt_parameters()
         reducer, scaler = self._reducer, self._scaler
@@ -249,9 +249,3 @@ class Distributed(Optimizer):
 def _is_trainable(parameter: Tensor) -> bool:
     # A sharded table is trained by its store, and reads this rank's own gradient of its anchor.
     return (parameter.requires_grad or parameter.grad is not None) and not is_anchor(parameter)
-
-
-def checked_passes(passes: int) -> int:
-    if not isinstance(passes, int) or passes < 1:
-        raise gw.InvalidArgument(f"backward_passes_per_step must be at least 1, not {passes!r}")
-    return passes

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire as gw
-from gradwire.torch import operations
-from gradwire.torch.compression import Codec, CompressionChoice, codec_of_parameter
-from gradwire.torch.handles import Handle, together
-from gradwire.torch.process_group import ProcessGroup
-from gradwire.torch.residuals import Residuals
-from gradwire.torch.work import future_of
+from gradwire.handle import Handle, together
+from gradwire.torch.distributed.process_group import ProcessGroup
+from gradwire.torch.distributed.work import future_of
+from gradwire.torch.gradients.residuals import Residuals
+from gradwire.torch.ops import operations
+from gradwire.torch.ops.compression import Codec, CompressionChoice, codec_of_parameter
+from gradwire.torch.ops.private import GradBucket
 
 
 class HookState:

@@ -5,7 +5,6 @@ or out of its module's `forward`. The first call finishes the update and restore
 tensor keeps its identity and costs nothing afterwards.
 """
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,10 +13,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from gradwire.errors import StateError
+from gradwire.torch.ops import private
 
 # Each batch has a fixed cost, which is small beside that of updating this many elements. So
 # parameters that are ready go along with the one that is needed.
@@ -41,7 +40,7 @@ _HARMLESS = {
         )
     ),
 }
-_ZEROING = {Tensor.zero_, torch._foreach_zero_}
+_ZEROING = {Tensor.zero_, private.foreach_zero_}
 _GRADIENT: Any = Tensor.grad
 
 
@@ -99,7 +98,7 @@ class FirstUse:
                 "`parameter.view_as(parameter)`), or train without overlap"
             )
 
-    def _use(self, needed: _Watch) -> None:
+    def use(self, needed: _Watch) -> None:
         # Time that would be spent waiting goes to the updates that have arrived already.
         while not self._ready(needed.parameter):
             batch = self._ready_batch([], skip_late=True)
@@ -133,26 +132,11 @@ class FirstUse:
                 _unmark(watch.gradient)
         if not self._watches:
             _module_calls.stop(self)
-        with _outside_forward():
+        with private.outside_forward():
             self._finish([watch.parameter for watch in batch])
             for watch in batch:
                 if watch.zero_gradient and watch.gradient is not None:
                     watch.gradient.zero_()
-
-
-@contextlib.contextmanager
-def _outside_forward() -> Iterator[None]:
-    """Sets aside what the interrupted forward pass has switched on."""
-    has_modes = torch._C._len_torch_dispatch_stack() > 0
-    with (
-        torch._C.DisableTorchFunctionSubclass(),
-        torch._C._DisableAutocast(),
-        torch._C._DisableFuncTorch(),
-        _disable_current_modes() if has_modes else contextlib.nullcontext(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        yield
 
 
 def _watch_of(tensor: Tensor) -> _Watch | None:
@@ -173,7 +157,7 @@ def _finish_tensors(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         watch = _watch_of(tensor)
         if watch is not None:
-            watch.owner._use(watch)
+            watch.owner.use(watch)
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
@@ -195,7 +179,7 @@ def _zero_later(tensor: Tensor) -> bool:
 def _intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if func in _HARMLESS:
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.no_subclass_dispatch():
             return func(*args, **kwargs)
     if func in _ZEROING:
         for tensor in _tensors_in(args):
@@ -219,12 +203,12 @@ def _after_finishing(method: str) -> Callable[..., Any]:
 
 
 def _get_gradient(tensor: Tensor) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.no_subclass_dispatch():
         return _GRADIENT.__get__(tensor)
 
 
 def _set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.no_subclass_dispatch():
         _GRADIENT.__set__(tensor, gradient)
 
 
@@ -272,7 +256,7 @@ def _before_module(module: nn.Module, _inputs: Any) -> None:
     if torch.compiler.is_compiling():
         return
     evaluating = not (module.training or torch.is_grad_enabled())
-    if evaluating or isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+    if evaluating or isinstance(module, torch.jit.ScriptModule) or private.is_compiled(module):
         _finish_tensors(module.parameters())
 
 

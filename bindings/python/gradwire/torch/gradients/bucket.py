@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import gradwire as gw
-from gradwire.torch import operations
-from gradwire.torch.handles import Handle, together
-from gradwire.torch.layout import Slot
+from gradwire.handle import Handle, together
+from gradwire.torch.gradients.layout import Slot
+from gradwire.torch.ops import operations, private
 
 # What a rank has for a parameter. A sparse gradient is SPARSE plus its sparse dimensions.
 ABSENT, DENSE, SPARSE = 0, 1, 2
@@ -89,12 +89,14 @@ class Bundle:
 
     def note_versions(self) -> None:
         """Remembers the gradients' state, for touched()."""
-        self._versions = [0 if each is None else each._version for each in self.gradients]
+        self._versions = [0 if each is None else private.version(each) for each in self.gradients]
 
     def touched(self) -> str | None:
         """The name of a member whose gradient was replaced or written since note_versions()."""
         for slot, sent, version in zip(self.slots, self.gradients, self._versions, strict=False):
-            if slot.parameter.grad is not sent or (sent is not None and sent._version != version):
+            if slot.parameter.grad is not sent or (
+                sent is not None and private.version(sent) != version
+            ):
                 return slot.name
         return None
 
@@ -160,12 +162,12 @@ class Bundle:
             present = [index for index, kind in enumerate(self.kinds) if kind == DENSE]
             views, gradients = [views[i] for i in present], [gradients[i] for i in present]
         with torch.no_grad():
-            torch._foreach_copy_(views, gradients)
+            private.foreach_copy_(views, gradients)
         reduced = self._allreduce(self._name, flat, flat, priority)
 
         def unpack() -> None:
             with torch.no_grad():
-                torch._foreach_copy_(gradients, views)
+                private.foreach_copy_(gradients, views)
 
         return Handle(reduced.operations, unpack)
 

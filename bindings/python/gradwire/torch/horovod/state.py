@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 
 import gradwire as gw
-from gradwire.torch.asynchronous import broadcast_async_
-from gradwire.torch.handles import together
-from gradwire.torch.objects import broadcast_object
-from gradwire.torch.optimizer import Distributed
-from gradwire.torch.process_sets import ProcessSet, global_process_set
+from gradwire.handle import together
+from gradwire.torch.horovod.asynchronous import broadcast_async_
+from gradwire.torch.horovod.objects import broadcast_object
+from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
+from gradwire.torch.ops import private
+from gradwire.torch.optim.optimizer import Distributed
 
 
 def broadcast_parameters(
@@ -81,9 +81,9 @@ def broadcast_optimizer_state(
         tensors.append(torch.empty(entry.shape, dtype=entry.dtype, device=entry.device_type))
         return tensors[-1]
 
-    outlined = pytree.tree_map_only(Tensor, outline, save()) if is_root else None
+    outlined = private.tree_map_only(Tensor, outline, save()) if is_root else None
     outlined = broadcast_object(outlined, root_rank, "optimizer state", process_set)
-    state = {} if is_root else pytree.tree_map_only(_Outline, allocate, outlined)
+    state = {} if is_root else private.tree_map_only(_Outline, allocate, outlined)
     broadcast_parameters(tensors, root_rank, process_set)
     if not is_root:
         load(state)

@@ -22,16 +22,16 @@ class ProcessSet:
         self.mpi_comm: Any = ranks_or_comm if is_comm else None
         self.ranks = None if is_comm else sorted(integers("ranks", ranks_or_comm))
         self.process_set_id: int | None = None
-        self._group: gw.Group | None = None
+        self.registered_group: gw.Group | None = None
 
     @property
     def group(self) -> gw.Group:
         """The runtime's group."""
-        if self._group is None:
+        if self.registered_group is None:
             raise gw.InvalidArgument(
                 f"{self} is not registered: pass it to init() or add_process_set() on every rank"
             )
-        return self._group
+        return self.registered_group
 
     def size(self) -> int | None:
         """The number of ranks, or None if the set is not registered."""
@@ -53,7 +53,7 @@ class ProcessSet:
         return ranks.index(rank)
 
     def _is_usable(self) -> bool:
-        return self._group is not None and gw.is_initialized()
+        return self.registered_group is not None and gw.is_initialized()
 
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
@@ -61,7 +61,7 @@ class ProcessSet:
 
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
-global_process_set._group = gw.world
+global_process_set.registered_group = gw.world
 
 _registered: dict[int, ProcessSet] = {}
 
@@ -98,7 +98,7 @@ def _register(process_set: ProcessSet, ranks: list[int]) -> ProcessSet:
     taken = [gw.world.ranks(), *(other.ranks for other in _registered.values())]
     if ranks in taken:
         raise gw.InvalidArgument(f"a process set of the ranks {ranks} exists already")
-    process_set._group = gw.new_group(ranks)
+    process_set.registered_group = gw.new_group(ranks)
     process_set.ranks = ranks
     process_set.process_set_id = next(i for i in itertools.count(1) if i not in _registered)
     _registered[process_set.process_set_id] = process_set
@@ -109,4 +109,4 @@ def _forget(process_set: ProcessSet) -> None:
     if process_set.process_set_id is not None:
         del _registered[process_set.process_set_id]
     process_set.process_set_id = None
-    process_set._group = None
+    process_set.registered_group = None

@@ -12,15 +12,15 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 import gradwire as gw
-from gradwire.torch.bundle import Rules
-from gradwire.torch.compression import Compression, CompressionChoice, codec_of_parameter
-from gradwire.torch.layout import Slot, in_canonical_order
-from gradwire.torch.optimizer import Distributed, checked_passes
-from gradwire.torch.overlap import DeferredStep
-from gradwire.torch.process_sets import ProcessSet, global_process_set
-from gradwire.torch.reduce_op import Average, ReduceOp, op_name
-from gradwire.torch.reducer import Reducer
-from gradwire.torch.residuals import Residuals
+from gradwire.torch.gradients.bucket import Rules
+from gradwire.torch.gradients.layout import Slot, in_canonical_order
+from gradwire.torch.gradients.reducer import Reducer, checked_passes
+from gradwire.torch.gradients.residuals import Residuals
+from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
+from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
+from gradwire.torch.ops.compression import Compression, CompressionChoice, codec_of_parameter
+from gradwire.torch.optim.optimizer import Distributed
+from gradwire.torch.optim.overlap import DeferredStep
 
 
 def DistributedOptimizer(
@@ -84,7 +84,7 @@ def DistributedOptimizer(
     distributed = object.__new__(_distributed_class(type(optimizer)))  # type: ignore[arg-type]
     # A scheduler leaves its own `step` on the instance, which would bypass ours.
     vars(distributed).update({k: v for k, v in vars(optimizer).items() if k != "step"})
-    distributed._distribute(optimizer, reducer, slots.of, deferred, scaler)
+    distributed.distribute(optimizer, reducer, slots.of, deferred, scaler)
     return distributed
 
 

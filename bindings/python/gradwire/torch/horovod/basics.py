@@ -9,8 +9,9 @@ from typing import Any
 import gradwire as gw
 from gradwire import _core
 from gradwire.group import integers
-from gradwire.torch.first_use import finish_everything
-from gradwire.torch.process_sets import (
+from gradwire.torch.distributed import backend
+from gradwire.torch.gradients.first_use import finish_everything
+from gradwire.torch.horovod.process_sets import (
     ProcessSet,
     add_process_set,
     forget_process_sets,
@@ -39,6 +40,12 @@ def init(
     for process_set in wanted:
         if isinstance(process_set, ProcessSet) and process_set.process_set_id is None:
             add_process_set(process_set)
+
+
+def init_process_group(**settings: Any) -> None:
+    """Collective. Calls init(**settings), and makes gradwire torch.distributed's default group."""
+    init(**settings)
+    backend.start()
 
 
 def shutdown() -> None:

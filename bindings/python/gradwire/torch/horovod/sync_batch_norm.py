@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
 import gradwire as gw
-from gradwire.torch import operations
+from gradwire.torch.ops import operations, private
 
 # The passes stand still until these few numbers are back, so they overtake the gradients.
 _PRIORITY = 1
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(private.BatchNorm):
     """Like torch.nn.BatchNorm1d, 2d or 3d on the ranks' joined batch. A share may be empty.
 
     In training every rank must run the forward and the backward pass. Evaluation is local.

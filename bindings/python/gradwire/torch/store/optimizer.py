@@ -13,10 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import gradwire as gw
 from gradwire.store import KeyDescription
-from gradwire.torch import store_table
-from gradwire.torch.first_use import FirstUse
-from gradwire.torch.optimizer import checked_passes
-from gradwire.torch.use_order import UseOrder
+from gradwire.torch.gradients.first_use import FirstUse
+from gradwire.torch.gradients.reducer import checked_passes
+from gradwire.torch.gradients.use_order import UseOrder
+from gradwire.torch.store import table as store_table
 
 
 @dataclass(slots=True, eq=False)
@@ -165,7 +165,7 @@ class StoreOptimizer:
             [slot.buffer for slot in slots],
             [self._order.priority(slot.parameter) for slot in slots],
         )
-        for slot, handle in zip(slots, handles, strict=True):
+        for slot, handle in zip(slots, handles.parts, strict=True):
             slot.handle, slot.pushed = handle, True
 
     def _share_of_average(self, slot: _Slot) -> Tensor | None:

@@ -6,29 +6,28 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
-from torch.distributed import distributed_c10d as c10d
 
 import gradwire as gw
-from gradwire.torch import basics
-from gradwire.torch.process_group import BACKEND, ProcessGroup
+from gradwire.torch.distributed.process_group import BACKEND, ProcessGroup
+from gradwire.torch.ops import private
 
 # The group that the ProcessGroup now being created is to run on.
 _prepared: list[gw.Group] = []
 
 
-def init_process_group(**settings: Any) -> None:
-    """Collective. Calls init(**settings), and makes gradwire torch.distributed's default group."""
-    basics.init(**settings)
+def start() -> None:
+    """Makes gradwire, which must be initialised, torch.distributed's default group."""
     _register()
     # No rank ever reads another's store, so one in this process's memory is enough.
-    dist.init_process_group(BACKEND, store=HashStore(), rank=gw.rank(), world_size=gw.size())
+    dist.init_process_group(
+        BACKEND, store=private.HashStore(), rank=gw.rank(), world_size=gw.size()
+    )
 
 
 @functools.cache
 def _register() -> None:
     dist.Backend.register_backend(BACKEND, _create, devices=["cpu", "cuda"])
-    c10d._new_process_group_helper = _on_every_rank(c10d._new_process_group_helper)
+    private.wrap_new_process_group(_on_every_rank)
 
 
 def _create(_store: Any, rank: int, size: int, _timeout: Any) -> ProcessGroup:

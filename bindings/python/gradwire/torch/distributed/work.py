@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.futures import Future
 
 import gradwire as gw
-from gradwire.torch.handles import Handle
+from gradwire.handle import Handle
 
 _T = TypeVar("_T")
 

@@ -13,12 +13,12 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 import gradwire as gw
-from gradwire.torch.bundle import ABSENT, DENSE, Bundle, Rules
-from gradwire.torch.census import Census
-from gradwire.torch.handles import Handle
-from gradwire.torch.layout import Agreement, Slot, in_canonical_order, plan_bundles
-from gradwire.torch.residuals import Residuals
-from gradwire.torch.use_order import UseOrder
+from gradwire.handle import Handle
+from gradwire.torch.gradients.bucket import ABSENT, DENSE, Bundle, Rules
+from gradwire.torch.gradients.layout import Agreement, Slot, in_canonical_order, plan_bundles
+from gradwire.torch.gradients.presence import Census
+from gradwire.torch.gradients.residuals import Residuals
+from gradwire.torch.gradients.use_order import UseOrder
 
 # A Python hook costs more than sending a small gradient. Packs that come to no more than this go
 # without hooks, at step(); beyond it, overlapping them with the backward pass is worth more.
@@ -73,7 +73,7 @@ class Reducer:
         self._agreements: list[Agreement] = []
         self._adoptions = 0
         self._hooks: dict[Slot, RemovableHandle] = {}
-        self._hook_everything = False
+        self.hooks_everything = False
         self._has_unhooked_lazy = False
         self._discards = 0
         self._holds_host_gradients = _reducing_displaces_training()
@@ -84,7 +84,7 @@ class Reducer:
             return
         for owner in dict.fromkeys(_owners.get(id(slot.parameter)) for slot in slots):
             if owner is not None:
-                owner._hand_over(slots, self)
+                owner.hand_over(slots, self)
         _owners.update({id(slot.parameter): self for slot in slots})
         self.order.extend(slot.parameter for slot in slots)
         self.residuals.track((slot.name, slot.parameter) for slot in _with_residuals(slots))
@@ -99,8 +99,8 @@ class Reducer:
 
     def hook_everything(self) -> None:
         """From now on no backward pass goes unseen, so `phase` is exact between steps too."""
-        if not self._hook_everything:
-            self._hook_everything = True
+        if not self.hooks_everything:
+            self.hooks_everything = True
             self._attach_hooks()
 
     def in_flight(self) -> bool:
@@ -109,7 +109,7 @@ class Reducer:
     def synchronize(self) -> None:
         """Collective. Leaves every gradient reduced, unless that has been done already."""
         for successor in self.successors:
-            if successor.phase is Phase.OPEN or not successor._hook_everything:
+            if successor.phase is Phase.OPEN or not successor.hooks_everything:
                 successor.synchronize()
                 successor.hook_everything()
         if self.phase is not Phase.REDUCED and self.is_member:
@@ -198,7 +198,7 @@ class Reducer:
 
     def _attach_hooks(self) -> None:
         packed = sum(p.nbytes for each in self._bundles if each.is_pack for p in each.parameters)
-        hook_packs = self._hook_everything or packed > _UNHOOKED_BYTES
+        hook_packs = self.hooks_everything or packed > _UNHOOKED_BYTES
         self._has_unhooked_lazy = False
         for bundle in self._bundles:
             if bundle.is_pack and not hook_packs and bundle.slots[0].group is None:
@@ -254,7 +254,7 @@ class Reducer:
         for member in bundle.slots:
             member.passes = 0
 
-    def _hand_over(self, taken: Iterable[Slot], successor: "Reducer") -> None:
+    def hand_over(self, taken: Iterable[Slot], successor: "Reducer") -> None:
         """Two hooks on a parameter would reduce one gradient twice at once, so the newer wins."""
         self.discard()
         ids = {id(slot.parameter) for slot in taken}
@@ -289,3 +289,9 @@ def _register_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Removab
     handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
     parameter.requires_grad_(was_trainable)
     return handle
+
+
+def checked_passes(passes: int) -> int:
+    if not isinstance(passes, int) or passes < 1:
+        raise gw.InvalidArgument(f"backward_passes_per_step must be at least 1, not {passes!r}")
+    return passes

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from gradwire.group import integers
-from gradwire.torch import operations
-from gradwire.torch.handles import Handle, together
-from gradwire.torch.process_sets import ProcessSet, global_process_set
-from gradwire.torch.reduce_op import Average, ReduceOp, op_name
+from gradwire.handle import Handle, together
+from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
+from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
+from gradwire.torch.ops import operations
 
 
 def member_names(name: str | None, tensors: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:

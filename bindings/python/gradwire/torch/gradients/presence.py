@@ -7,7 +7,7 @@ flags on which all ranks must act alike.
 from collections.abc import Sequence
 
 import gradwire as gw
-from gradwire.torch.bundle import DENSE, Bundle, Rules
+from gradwire.torch.gradients.bucket import DENSE, Bundle, Rules
 
 # Above every gradient, whose priorities are at most 0: no result is used before the census is in.
 _PRIORITY = 1

@@ -8,15 +8,17 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradwire.torch.ops import private
+
 
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
     """Whether the scaler has been through the optimizer's gradients since its last update()."""
-    return bool(scaler._found_inf_per_device(optimizer))
+    return bool(private.found_inf_per_device(scaler, optimizer))
 
 
 def record_overflow(scaler: GradScaler, optimizer: Optimizer, overflow: bool) -> None:
     """Replaces what the scaler found on this rank with what all ranks found."""
-    found: dict[Any, Tensor] = scaler._found_inf_per_device(optimizer)
+    found: dict[Any, Tensor] = private.found_inf_per_device(scaler, optimizer)
     device = next(iter(found), torch.device("cpu"))
     found[device] = torch.full((), float(overflow), dtype=torch.float32, device=device)
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import gradwire as gw
-from gradwire.torch.first_use import FirstUse
-from gradwire.torch.handles import Handle
-from gradwire.torch.reducer import Round
-from gradwire.torch.use_order import UseOrder
+from gradwire.handle import Handle
+from gradwire.torch.gradients.first_use import FirstUse
+from gradwire.torch.gradients.reducer import Round
+from gradwire.torch.gradients.use_order import UseOrder
 
 
 @dataclass(slots=True)

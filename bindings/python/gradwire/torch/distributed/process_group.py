@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import gradwire as gw
-from gradwire.torch import operations
-from gradwire.torch.handles import Handle, together
-from gradwire.torch.work import Work
+from gradwire.handle import Handle, together
+from gradwire.torch.distributed.work import Work
+from gradwire.torch.ops import operations
 
 BACKEND = "gradwire"
 

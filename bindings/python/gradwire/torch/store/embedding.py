@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import gradwire as gw
 from gradwire.store import Key, KeyDescription
-from gradwire.torch import store_table
+from gradwire.torch.store import table as store_table
 
 
 class _Sharded(nn.Module):

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 import gradwire as gw
-from gradwire.torch.compression import EXACT, Codec
-from gradwire.torch.handles import Handle, memory_of, output_of
+from gradwire.handle import Handle, together
+from gradwire.torch.ops.compression import EXACT, Codec
+from gradwire.torch.ops.tensors import memory_of, output_of
 
 
 def allreduce(
@@ -32,17 +33,13 @@ def allreduce(
             group, compressed, None, name, op, prescale=prescale, postscale=postscale,
             priority=priority,
         )  # fmt: skip
-        return Handle(
-            inner.operations, lambda: _deliver(custom.decompress(inner.wait(), context), out)
-        )
+        return inner.then(lambda total: _deliver(custom.decompress(total, context), out))
     result = torch.empty_like(tensor) if out is None else out
     target = source if result is tensor else memory_of(result)
     if (prescale != 1 or postscale != 1) and not source.is_floating_point():
         scaled = _scale_integers(source, prescale)
         whole = allreduce(group, scaled, None, name, op, codec=codec, priority=priority)
-        return Handle(
-            whole.operations, lambda: _deliver(_scale_integers(whole.wait(), postscale), result)
-        )
+        return whole.then(lambda total: _deliver(_scale_integers(total, postscale), result))
     operation = group.native.allreduce_async(
         source, target, name, priority, op, prescale, postscale, codec.native
     )
@@ -78,17 +75,18 @@ def sparse_allreduce(
         )
     )
 
-    def assemble() -> Tensor:
-        gathered = compressor.decompress(values.wait(), context)
+    def assemble(parts: list[Tensor]) -> Tensor:
+        _, all_indices, all_values = parts
+        gathered = compressor.decompress(all_values, context)
         total = torch.sparse_coo_tensor(
-            indices.wait().t(), gathered, entries.shape, check_invariants=False
+            all_indices.t(), gathered, entries.shape, check_invariants=False
         ).coalesce()
         if op == "average":
             rounding = None if gathered.is_floating_point() or gathered.is_complex() else "floor"
             total.values().div_(group.size(), rounding_mode=rounding)
         return total
 
-    return Handle((*shape.operations, *indices.operations, *values.operations), assemble)
+    return together([shape, indices, values]).then(assemble)
 
 
 def broadcast(
@@ -130,7 +128,7 @@ def reduce_scatter(
     source = memory_of(tensor)
     if (prescale != 1 or postscale != 1) and not source.is_floating_point():
         whole = reduce_scatter(group, _scale_integers(source, prescale), name, op)
-        return Handle(whole.operations, lambda: _scale_integers(whole.wait(), postscale))
+        return whole.then(lambda total: _scale_integers(total, postscale))
     operation = group.native.reduce_scatter_async(source, None, name, 0, op, prescale, postscale)
     return Handle((operation,), lambda: output_of(operation, tensor))
 

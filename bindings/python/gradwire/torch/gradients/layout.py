@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 import gradwire as gw
-from gradwire.torch import operations
-from gradwire.torch.compression import Codec
-from gradwire.torch.objects import gather_objects
+from gradwire.torch.ops import operations
+from gradwire.torch.ops.compression import Codec
+from gradwire.torch.ops.objects import gather_objects
 
 # Below this size, copying a gradient twice is cheaper than an operation of its own from Python.
 _SMALL_BYTES = 16 << 10

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.torch import asynchronous, operations
-from gradwire.torch.asynchronous import member_names
-from gradwire.torch.compression import AnyCompression, Compression, codec_for
-from gradwire.torch.handles import memory_of, together
-from gradwire.torch.process_sets import ProcessSet, global_process_set
-from gradwire.torch.reduce_op import Average, ReduceOp, op_name
+from gradwire.handle import together
+from gradwire.torch.horovod import asynchronous
+from gradwire.torch.horovod.asynchronous import member_names
+from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
+from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
+from gradwire.torch.ops import operations
+from gradwire.torch.ops.compression import AnyCompression, Compression, codec_for
+from gradwire.torch.ops.tensors import memory_of
 
 _Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

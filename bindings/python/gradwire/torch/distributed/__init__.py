@@ -1,0 +1,1 @@
+"""The backend of torch.distributed, and the communication hook for DDP."""

@@ -1,0 +1,1 @@
+"""The hooks on parameters, and a gradient's way from the backward pass to its update."""

@@ -1,0 +1,1 @@
+"""Horovod's names and signatures, and every argument that exists only for their sake."""

@@ -1,0 +1,1 @@
+"""A tensor's way into the runtime and back."""

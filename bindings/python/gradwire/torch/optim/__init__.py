@@ -1,0 +1,1 @@
+"""Optimizers whose step() uses the gradients of all ranks."""

@@ -1,0 +1,1 @@
+"""Training through a store: its optimizer, and the embeddings whose tables it holds."""
