@@ -9,10 +9,11 @@ packed_files() {
     'libopenmpi*' 'openmpi-*' 'libpmix2*' 'libfmt*' 'libspdlog*' 'libhwy*' 'libgtest-dev' \
     'libgmock-dev' 'nlohmann-json3-dev' 'zlib1g*' 'libboost1*-dev' 'libboost-program-options1*' |
     sed -n 's/^installed //p')
-  # One host needs none of Open MPI's fabrics, whose own libraries would fill the pack.
+  # One host needs none of Open MPI's fabrics, whose own libraries would fill the pack. It does need
+  # the mca_shmem components, which have nothing to do with OpenSHMEM.
   xargs dpkg-query --listfiles <<<"$found" |
-    grep -Ev '/share/(doc|man|lintian)/|fortran|java|shmem|mpi_(usempi|mpifh)|libmpi\.a|/cmake/boost_python' |
-    grep -Ev 'mca_.*(ofi|ucx|uct|psm|openib|usnic|verbs|_tm\.|romio)'
+    grep -Ev '/share/(doc|man|lintian)/|fortran|java|oshmem|mpi_(usempi|mpifh)|libmpi\.a|/cmake/boost_python' |
+    grep -Ev 'mca_.*(ofi|ucx|uct|psm|openib|usnic|verbs|_tm\.|romio)|mca_(atomic|memheap|scoll|spml|sshmem)_|/bin/(osh|shmem)'
 }
 
 make_pack() {
@@ -56,4 +57,26 @@ use_pack() {
     "-DMPI_CXX_HEADER_DIR=$libraries/openmpi/include"
     -DMPI_CXX_LIB_NAMES=mpi "-DMPI_mpi_LIBRARY=$libraries/libmpi.so.40"
   )
+}
+
+# Builds and runs from the pack in a mount namespace, where an overlay hides this machine's copies.
+try_pack() {
+  use_pack  # before the hiding, since tar needs some of those libraries
+  export -f hide_packed_libraries
+  # shellcheck disable=SC2016  # the inner shell expands them
+  unshare --mount bash -euc 'hide_packed_libraries "$1" && exec "$0" build host' \
+    "$root/scripts/gpu-check" "$build/libraries"
+}
+
+hide_packed_libraries() {
+  local scratch=$1/hiding folder
+  mkdir -p "$scratch" && mount -t tmpfs tmpfs "$scratch"
+  for folder in usr etc; do
+    mkdir "$scratch/$folder" "$scratch/$folder-work"
+    mount -t overlay overlay "/$folder" \
+      -o "lowerdir=/$folder,upperdir=$scratch/$folder,workdir=$scratch/$folder-work" || return
+  done
+  # What was left out of the pack goes too, or Open MPI would find it in its usual place.
+  rm -rf /usr/lib/*/{openmpi,pmix2} /usr/share/openmpi /etc/openmpi
+  (cd "$1" && find usr etc ! -type d -printf '/%p\0') | xargs -0 rm -f
 }
