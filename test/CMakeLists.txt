@@ -36,8 +36,10 @@ function(gradwire_mpi_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "THREADED" "" "SOURCES;USES;RANKS;HOSTS")
   gradwire_test_program(${ARGV})
   set(suite $<TARGET_FILE:${name}> --gtest_brief=1)
+  set(by_rank ${PROJECT_SOURCE_DIR}/scripts/lib/by-rank)
   foreach(ranks IN LISTS arg_RANKS)
-    add_test(NAME ${name}_ranks_${ranks} COMMAND ${MPIEXEC_EXECUTABLE} -np ${ranks} ${suite})
+    add_test(NAME ${name}_ranks_${ranks}
+      COMMAND ${by_rank} ${MPIEXEC_EXECUTABLE} -np ${ranks} -- ${suite})
     list(APPEND tests ${name}_ranks_${ranks})
   endforeach()
   foreach(slots IN LISTS arg_HOSTS)
@@ -46,8 +48,8 @@ function(gradwire_mpi_test name)
     string(REPLACE "," "+" ranks ${slots})
     math(EXPR ranks ${ranks})
     add_test(NAME ${name}_hosts_${slots}
-      COMMAND env NETLAB_SLOTS=${slots} ${PROJECT_SOURCE_DIR}/scripts/netlab ${hosts} none
-              ${MPIEXEC_EXECUTABLE} -np ${ranks} ${suite})
+      COMMAND ${by_rank} env NETLAB_SLOTS=${slots} ${PROJECT_SOURCE_DIR}/scripts/netlab ${hosts} none
+              ${MPIEXEC_EXECUTABLE} -np ${ranks} -- ${suite})
     list(APPEND tests ${name}_hosts_${slots})
   endforeach()
   set(environment

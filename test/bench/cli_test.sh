@@ -10,12 +10,13 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-on() { echo mpirun -n "$1" --bind-to none; }
+on() { echo mpirun -n "$1" --bind-to none --; }
 
 # expect STATUS PATTERN LAUNCHER ARGUMENT...: the output must have a line that matches PATTERN.
 expect() {
   local status=0 launcher
   read -ra launcher <<<"$3"
+  if [[ $3 ]]; then launcher=("$root/scripts/lib/by-rank" "${launcher[@]}"); fi
   PATH=$root/scripts:$PATH timeout --foreground 120 "${launcher[@]}" "$program" "${@:4}" \
     >output 2>&1 || status=$?
   if ((status != $1)) || ! grep -Eq -- "$2" output; then

@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 STAGED_PACKAGE = ROOT / "build" / "python"
+BY_RANK = ROOT / "scripts" / "lib" / "by-rank"
 
 
 @dataclass
@@ -59,12 +60,15 @@ def run_program(ranks, *command, env=None, timeout=120, check=True, under=()):
     """Runs `command` on `ranks` ranks, or with no launcher for None, and returns a Job.
 
     With `check`, a non-zero exit fails the test. Outlasting `timeout` always does. `under` is a
-    command that runs the launcher, such as on_hosts() gives.
+    command that runs the launcher, such as on_hosts() gives. The Job has each
+    rank's output whole, in the order of the ranks.
     """
-    launcher = [] if ranks is None else ["mpirun", "-n", str(ranks), "--bind-to", "none"]
+    launcher = under
+    if ranks is not None:
+        launcher = [BY_RANK, *under, "mpirun", "-n", ranks, "--bind-to", "none", "--"]
     started = time.monotonic()
     with subprocess.Popen(
-        [*map(str, under), *launcher, *map(str, command)],
+        [*map(str, launcher), *map(str, command)],
         env=environment(env),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

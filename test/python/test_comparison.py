@@ -7,10 +7,9 @@ import sys
 
 import pytest
 
-from launch import ROOT, environment, run_code
+from launch import ROOT, on_hosts, run_code
 
 JOB = ROOT / "bench" / "pytorch" / "job.py"
-NETLAB_SKIPPED = 77
 EMPTY_PAGE = "Before\n<!-- table: allreduce -->\nold\n<!-- end -->\nAfter\n"
 
 
@@ -128,11 +127,5 @@ contest.run_contest([honest, thrifty], 3, 1)
 print("passed", honest.result(tensor.nbytes)["name"], flush=True)
 thrifty.result(tensor.nbytes)
 """
-    lab = ["timeout", "100", ROOT / "scripts" / "netlab", "2", "none", "mpirun", "-n", "2"]
-    job = subprocess.run(
-        [*lab, sys.executable, "-c", program],
-        env=environment(), stdin=subprocess.DEVNULL, capture_output=True, text=True,
-    )  # fmt: skip
-    if job.returncode == NETLAB_SKIPPED:
-        pytest.skip(job.stderr)
+    job = run_code(2, program, under=on_hosts([1, 1]), check=False)
     assert "passed honest" in job.stdout and "SkippedLinkError: thrifty put" in job.stderr, job
