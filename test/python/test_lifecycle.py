@@ -63,6 +63,20 @@ def test_calls_outside_init_and_shutdown_say_so_and_init_works_again():
     )
 
 
+def test_a_second_init_that_asks_for_something_else_is_refused():
+    run(
+        2,
+        """
+        from mpi4py import MPI
+        gw.init(slice_bytes="64K")
+        gw.init(MPI.COMM_WORLD, slice_bytes="64K", schedule="priority")
+        raises(gw.StateError, gw.init, slice_bytes="1M").match("slice_bytes=1M.*shutdown")
+        raises(gw.StateError, gw.init, MPI.COMM_SELF).match("comm=")
+        assert_still_works()
+        """,
+    )
+
+
 def test_malformed_settings_are_refused_and_init_can_be_tried_again():
     run(
         2,

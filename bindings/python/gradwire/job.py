@@ -1,11 +1,13 @@
 """This process's membership of the job: start-up, shutdown, and what happens at exit."""
 
 import atexit
+import copy
+import functools
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, cast
 
 from gradwire import _core
@@ -16,8 +18,10 @@ from gradwire.group import Group, integers
 class _Absent:
     """Stands where the runtime would be, so that no call pays for a check of its own."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, answers: Mapping[str, Any]) -> None:
         self.reason = reason
+        for query, answer in answers.items():
+            setattr(self, query, functools.partial(copy.copy, answer))
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -25,11 +29,16 @@ class _Absent:
         raise StateError(self.reason)
 
 
-def _absent(reason: str) -> _core.Runtime:
-    return cast(_core.Runtime, _Absent(reason))
+def _absent(reason: str, **answers: Any) -> _core.Runtime:
+    return cast(_core.Runtime, _Absent(reason, answers))
 
 
 _FORKED = "gradwire cannot be used in a process forked from a rank"
+# A data loader's worker asks these, to choose its share of the data or its seed.
+_QUERIES = ("rank", "size", "ranks", "local_rank", "local_size", "cross_rank", "cross_size")
+# By these a launcher tells MPI which rank a process is. A child inherits them, and this note.
+_LAUNCHER_VARIABLES = ("PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK", "PMI_FD")
+_RANK_TAKEN = "GW_RANK_TAKEN"
 
 #: The group of all ranks. It is the same object before init() and after shutdown().
 world = Group(_absent("gradwire is not initialised: call gradwire.init() first"))
@@ -38,28 +47,48 @@ _lock = threading.RLock()
 _callback_thread: threading.Thread | None = None
 _mpi_started = False
 _forked = False
+#: The arguments of the init() that started the job, as text.
+_asked: dict[str, str] = {}
+#: The answers to _QUERIES between init() and shutdown(), kept for a forked child.
+_place: dict[str, Any] = {}
 
 
 def runtime() -> _core.Runtime:
-    """The extension's runtime. Its methods raise StateError outside init() and shutdown()."""
+    """The extension's runtime. Raises StateError outside init() and shutdown()."""
+    if isinstance(world.native, _Absent):
+        raise StateError(world.native.reason)
+    return _answering()
+
+
+def _answering() -> _core.Runtime:
+    """The runtime, or what stands in for it and answers _QUERIES in a forked child."""
     return cast(_core.Runtime, world.native)
 
 
 def init(comm: Any = None, **settings: str | float | bool | os.PathLike[str] | None) -> None:
-    """Collective. Joins the job; with no launcher, a job of one rank. A second call does nothing.
+    """Collective. Joins the job; with no launcher, a job of one rank.
 
     `comm` is an mpi4py communicator, by default all ranks. The settings are the GRADWIRE_*
     variables in lower case, which they override: `init(slice_bytes="256K", timeout_seconds=60)`.
+    A second call does nothing, or raises StateError if it asks for other ranks or settings.
     """
-    global _callback_thread, _mpi_started
+    global _asked, _callback_thread, _mpi_started
     if _forked:
         raise StateError(_FORKED)
     with _lock:
-        if is_initialized():
-            return
         texts = {name: _as_text(value) for name, value in settings.items() if value is not None}
-        world.native = _core.Runtime(texts, _fortran_handle(comm))
+        handle = _fortran_handle(comm)
+        asked = texts if comm is None else texts | {"comm": _members(comm)}
+        if is_initialized():
+            _require_no_change(asked)
+            return
+        if not _mpi_started:
+            _refuse_a_spawned_child()
+        world.native = _core.Runtime(texts, handle)
+        _asked = {"comm": str(world.ranks())} | asked
         _mpi_started = True
+        os.environ[_RANK_TAKEN] = f"{os.getpid()} {_launched_as()}"
+        _place.update({query: getattr(world.native, query)() for query in _QUERIES})
         _callback_thread = threading.Thread(
             target=_core.serve_callbacks, name="gradwire-callbacks", daemon=True
         )
@@ -67,16 +96,17 @@ def init(comm: Any = None, **settings: str | float | bool | os.PathLike[str] | N
 
 
 def is_initialized() -> bool:
-    """Whether init() has been called, and shutdown() has not since."""
-    return isinstance(world.native, _core.Runtime)
+    """Whether init() has been called, and shutdown() has not since, here or before a fork."""
+    return bool(_place)
 
 
 def shutdown() -> None:
     """Leaves the job, and blocks until the other ranks have too. Exit does this unasked."""
     global _callback_thread
     with _lock:
-        if not is_initialized():
+        if _forked or not is_initialized():
             return
+        _place.clear()
         leaving, callbacks, _callback_thread = runtime(), _callback_thread, None
         world.native = _absent("gradwire has been shut down: call gradwire.init() to start again")
         try:
@@ -97,22 +127,22 @@ def abort(reason: str) -> None:
 
 def local_rank() -> int:
     """This rank's position on its host."""
-    return runtime().local_rank()
+    return _answering().local_rank()
 
 
 def local_size() -> int:
     """The number of ranks on this host."""
-    return runtime().local_size()
+    return _answering().local_size()
 
 
 def cross_rank() -> int:
     """This rank's position among those, one on each host, that share its local_rank()."""
-    return runtime().cross_rank()
+    return _answering().cross_rank()
 
 
 def cross_size() -> int:
     """The number of ranks that share this one's local_rank()."""
-    return runtime().cross_size()
+    return _answering().cross_size()
 
 
 def new_group(ranks: Iterable[int]) -> Group:
@@ -143,6 +173,36 @@ def start_timeline(path: str | os.PathLike[str]) -> None:
 def stop_timeline() -> None:
     """Collective. The trace is complete when this returns on rank 0."""
     runtime().stop_timeline()
+
+
+def _require_no_change(asked: Mapping[str, str]) -> None:
+    in_force = info()["settings"]
+    for name, text in asked.items():
+        if text not in (_asked.get(name), in_force.get(name)):
+            raise StateError(
+                f"init() was called before, and not with {name}={text}: give that to the first "
+                "call, or call shutdown() in between"
+            )
+
+
+def _members(comm: Any) -> str:
+    mpi = sys.modules["mpi4py.MPI"]
+    return str(mpi.Group.Translate_ranks(comm.group, range(comm.size), mpi.COMM_WORLD.group))
+
+
+def _launched_as() -> str:
+    return " ".join(os.environ.get(variable, "") for variable in _LAUNCHER_VARIABLES).strip()
+
+
+def _refuse_a_spawned_child() -> None:
+    """MPI would take it for its parent, and end the whole job."""
+    process, _, rank = os.environ.get(_RANK_TAKEN, "").partition(" ")
+    if rank and rank == _launched_as() and process != str(os.getpid()):
+        raise StateError(
+            f"init() was called in a child of the process {process}, which is this rank already. A "
+            "spawned worker, such as a data loader's, imports the main module again: call init() "
+            'under `if __name__ == "__main__":`, and pass the rank to the worker'
+        )
 
 
 def _as_text(value: object) -> str:
@@ -176,7 +236,7 @@ def _uncaught_exception() -> str | None:
 @atexit.register
 def _leave_at_exit() -> None:
     exception = _uncaught_exception()
-    if exception is not None and is_initialized():
+    if exception is not None and is_initialized() and not _forked:
         abort(f"uncaught {exception}")
     shutdown()
 
@@ -187,7 +247,7 @@ def _disown_in_child() -> None:
     if _mpi_started:
         _forked = True
         _core.leak(world.native)  # its threads, locks and MPI state belong to the parent
-        world.native = _absent(_FORKED)
+        world.native = _absent(_FORKED, **_place)
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

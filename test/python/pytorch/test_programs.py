@@ -42,3 +42,32 @@ def test_a_rank_that_leaves_fails_the_others_backward_pass_by_name():
         check=False,
     )
     assert job.returncode != 0 and re.search("from backward:.*rank 1", job.stdout), job
+
+
+def test_a_loaders_workers_know_the_rank_if_forked_and_are_told_the_cure_if_spawned(tmp_path):
+    (program := tmp_path / "train.py").write_text("""
+import multiprocessing
+import gradwire as gw
+
+gw.init()
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=print)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 1
+
+    import torch
+    import gradwire.torch as hvd
+
+    def place(_batch=None):
+        queries = hvd.is_initialized, hvd.rank, hvd.size, hvd.local_rank, hvd.cross_size
+        sets = hvd.global_process_set, last
+        return [query() for query in queries], [(each.rank(), each.size()) for each in sets]
+
+    last = hvd.add_process_set([1])
+    options = {"collate_fn": place, "num_workers": 1, "multiprocessing_context": "fork"}
+    assert list(torch.utils.data.DataLoader([0], **options)) == [place()]
+    assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == 2
+""")
+    job = launch.run_python(2, program)
+    assert len(re.findall(r"StateError: .*spawned worker.*__main__", job.stderr)) == 2, job

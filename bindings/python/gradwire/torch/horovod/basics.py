@@ -35,7 +35,7 @@ def init(
         raise gw.InvalidArgument('process_sets must be a list of ProcessSet, or "dynamic"')
     if not gw.is_initialized():
         forget_process_sets()
-        gw.init(_communicator(comm), **settings)
+    gw.init(_communicator(comm), **settings)
     global_process_set.ranks = gw.world.ranks()
     for process_set in wanted:
         if isinstance(process_set, ProcessSet) and process_set.process_set_id is None:
