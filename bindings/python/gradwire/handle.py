@@ -16,7 +16,7 @@ class Handle(Generic[_T]):
     Any thread may use a handle. Dropping one does not cancel its operations.
     """
 
-    __slots__ = ("_make_result", "_result", "operations", "parts")
+    __slots__ = ("_make_result", "_result", "gpu", "operations", "parts")
     _result: _T
 
     def __init__(
@@ -24,11 +24,14 @@ class Handle(Generic[_T]):
         operations: Sequence[_core.Handle],
         make_result: Callable[[], _T],
         parts: "Sequence[Handle[Any]]" = (),
+        gpu: int | None = None,
     ) -> None:
         """`make_result` builds what wait() returns, once the operations have ended well."""
         self.operations = operations
         #: The handles that together() made this one of.
         self.parts = parts
+        #: For a framework's plugin: the index of the GPU that the result lies on.
+        self.gpu = gpu
         self._make_result: Callable[[], _T] | None = make_result
 
     def done(self) -> bool:
@@ -70,7 +73,7 @@ class Handle(Generic[_T]):
 
     def then(self, convert: Callable[[_T], _U]) -> "Handle[_U]":
         """A handle for `convert(result)`, which the first wait that succeeds works out."""
-        return Handle(self.operations, lambda: convert(self._outcome()))
+        return Handle(self.operations, lambda: convert(self._outcome()), gpu=self.gpu)
 
     def add_done_callback(self, callback: "Callable[[Handle[_T]], object]") -> None:
         """Calls `callback(self)` once the operations have ended; wait() then gives the outcome.
@@ -110,4 +113,5 @@ class Handle(Generic[_T]):
 def together(handles: Sequence[Handle[_U]]) -> Handle[list[_U]]:
     """One handle for the results of several."""
     operations = [operation for handle in handles for operation in handle.operations]
-    return Handle(operations, lambda: [handle._outcome() for handle in handles], handles)
+    gpu = next((handle.gpu for handle in handles if handle.gpu is not None), None)
+    return Handle(operations, lambda: [handle._outcome() for handle in handles], handles, gpu)

@@ -101,6 +101,66 @@ def test_collectives_that_move_tensors():
     assert_same_bits(parts[0], everyone().amax(0).split([1, 2, 3])[rank])
 
 
+def empty(*sizes):
+    return [torch.zeros(size, dtype=torch.int64) for size in sizes]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda _: dist.all_to_all_single(*empty(6), data(), [1, 2, 3], [2, 2, 2]),
+        lambda _: dist.all_to_all(empty(1, 2, 3), empty(2, 2, 2)),
+        lambda rank: dist.all_gather(empty(3, 2, 1), data(length=rank + 1)),
+        lambda rank: dist.all_gather_into_tensor(*empty(6), data(length=rank + 1)),
+        lambda rank: dist.reduce_scatter(
+            *empty(2), empty(*[[2, 1, 3], [1, 2, 3], [1, 3, 2]][rank])
+        ),
+        lambda rank: dist.reduce(data(), dst=rank),
+    ],
+)
+def test_ranks_that_cut_the_same_total_otherwise_are_told(call):
+    with pytest.raises(gw.MismatchError, match=r"split into|disagree"):
+        call(hvd.rank())
+
+
+def test_a_root_that_gathers_the_same_total_in_other_shares_is_told():
+    is_root = hvd.rank() == 0
+    with pytest.raises(gw.MismatchError) if is_root else contextlib.nullcontext():
+        dist.gather(data(length=hvd.rank() + 1), empty(2, 2, 2) if is_root else None)
+
+
+def test_a_barrier_ends_the_calls_before_it():
+    gathered, (share,), large = empty(6, 6, 6), empty(6), torch.ones(1 << 22)
+    dist.all_gather(gathered, data(), async_op=True)
+    dist.reduce_scatter(share, [data()] * 3, async_op=True)
+    dist.all_reduce(large, async_op=True)
+    dist.barrier()
+    assert large[-1] == 3
+    assert_same_bits([torch.stack(gathered), share], [everyone(), everyone().sum(0)])
+
+
+def test_a_barrier_raises_the_error_of_a_call_that_nobody_waited_for():
+    dist.all_reduce(data(length=hvd.rank() + 1), async_op=True)
+    dist.all_reduce(data())
+    dist.all_reduce(data())
+    with pytest.raises(gw.MismatchError):
+        dist.barrier()
+    dist.barrier()
+
+
+def test_a_sharded_tensor_is_refused_by_name_and_its_shard_is_not():
+    from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
+
+    sharded = distribute_tensor(data(0).float(), init_device_mesh("cpu", (3,)), [Shard(0)])
+    calls = [hvd.allreduce_, hvd.allreduce, hvd.allgather, dist.all_reduce]
+    for call in (*calls, lambda tensor: hvd.broadcast_parameters([nn.Parameter(tensor)], 0)):
+        with pytest.raises(gw.InvalidArgument, match=r"DTensor.*to_local"):
+            call(sharded)
+    total = hvd.allreduce(sharded.to_local(), op=hvd.Sum)
+    assert_same_bits(total, data(0).float().view(3, 2).sum(0))
+
+
 def test_object_forms():
     rank, texts = hvd.rank(), ["", "x", "xx"]
     gathered, one, at_root = [None] * 3, [texts[rank]], [None] * 3 if hvd.rank() == 1 else None

@@ -1,10 +1,12 @@
-"""Horovod's collectives, their gradients, process sets and SyncBatchNorm."""
+"""Horovod's collectives, their gradients, process sets, and the broadcasts of a model."""
 
-import copy
 import inspect
 import json
+import pathlib
+import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -244,28 +246,96 @@ def test_a_split_communicator_gives_each_rank_its_own_set(several_ranks):
     hvd.init()
 
 
-@pytest.mark.parametrize("options", [{}, {"affine": False, "momentum": None}])
-def test_sync_batch_norm_is_batch_norm_on_the_joined_batch(options):
-    sizes = [3, 0, 2][: hvd.size()]
-    joined = torch.randn(sum(sizes), 4, 5, generator=seeded(0)).add(100).requires_grad_()
-    weights = torch.randn(joined.shape, generator=seeded(1))
-    mine = joined.detach().split(sizes)[hvd.rank()].requires_grad_()
-    alone, synced = nn.BatchNorm1d(4, **options), hvd.SyncBatchNorm(4, **options)
-    for parameter in alone.parameters():
-        parameter.data = torch.randn(4, generator=seeded(2))
-    synced.load_state_dict(copy.deepcopy(alone.state_dict()))
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+def test_an_integer_average_is_cut_towards_zero_as_horovods_is(dtype):
+    size = hvd.size()
+    whole = torch.tensor([-55, 55, -1] * size, dtype=dtype)
+    mine, expected = whole * (hvd.rank() == 0), (whole / size).trunc().to(dtype)
+    assert_same_bits(hvd.allreduce(mine), expected)
+    assert_same_bits(hvd.reducescatter(mine), expected[:3])
+    assert_same_bits(
+        hvd.sparse_allreduce_async(mine.to_sparse(), "", hvd.Average)().to_dense(), expected
+    )
+    assert_same_bits(gw.allreduce(mine, op="average"), whole // size)
+    handle = hvd.allreduce_async_(mine)
+    while not hvd.poll(handle):
+        pass
+    assert_same_bits(mine, expected)
 
-    def assert_near(actual, expected):
-        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
-    for _ in range(2):
-        expected, output = alone(joined), synced(mine)
-        expected.backward(weights)
-        output.backward(weights.split(sizes)[hvd.rank()])
-    assert_near(output, expected.split(sizes)[hvd.rank()])
-    assert_near(mine.grad, joined.grad.split(sizes)[hvd.rank()])
-    assert_near(synced.state_dict(), alone.state_dict())
-    for parameter, reference in zip(synced.parameters(), alone.parameters(), strict=True):
-        assert_near(hvd.allreduce(parameter.grad, op=hvd.Sum), reference.grad)
+def test_a_reduction_that_is_not_a_sum_refuses_to_give_a_gradient():
+    for reduce in (hvd.allreduce, hvd.reducescatter):
+        highest = reduce(data().requires_grad_(), op=hvd.Max)
+        with pytest.raises(gw.InvalidArgument, match=r"by max has no gradient.*allgather"):
+            highest.sum().backward()
+
+
+def test_lazily_conjugated_and_negated_views_are_read_and_written_by_value():
+    def view(values):  # only some ranks' are lazy
+        return values.conj().resolve_conj().conj() if hvd.rank() % 2 == 0 else values
+
+    total = everyone().sum(0)
+    assert_same_bits(hvd.allreduce_(view(data() * 1j), op=hvd.Sum), total * 1j)
+    assert_same_bits(hvd.allreduce_(view(data() * 1j).imag, op=hvd.Sum), total)
+    assert_same_bits(hvd.broadcast_(view(data() * 1j), 0), data(0) * 1j)
+    assert_same_bits(hvd.allgather(view(data() * 1j)), everyone().flatten(0, 1) * 1j)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.uint64])
+def test_a_type_with_no_arithmetic_here_can_still_be_moved(dtype):
+    buffers = {"scale": data(dtype=dtype), "scalar": data(dtype=dtype)[0, 0]}
+    hvd.broadcast_parameters(buffers, 0)
+    assert_same_bits([each.float() for each in buffers.values()], [data(0), data(0)[0, 0]])
+    gathered = hvd.allgather(data(dtype=dtype))
+    assert gathered.dtype == dtype
+    assert_same_bits(gathered.float(), everyone().flatten(0, 1))
+
+
+def bytes_of_broadcasting(tensors):
+    before = hvd.stats()["bytes_sent"]
+    hvd.broadcast_parameters(tensors, 0)
+    mine = hvd.stats()["bytes_sent"] - before
+    return hvd.allreduce(torch.tensor(mine), op=hvd.Sum)
+
+
+def test_tied_weights_are_broadcast_once(several_ranks):
+    model = nn.Sequential(nn.Linear(300, 300, bias=False), nn.Linear(300, 300, bias=False))
+    model[0].weight = model[1].weight = nn.Parameter(data(shape=(300, 300)))
+    tied = bytes_of_broadcasting(model.state_dict())
+    assert_same_bits(model[1].weight.detach(), data(0, (300, 300)))
+    assert 0.9 < tied / bytes_of_broadcasting(model[0].state_dict()) < 1.1
+
+
+def test_weights_that_only_the_root_has_tied_all_arrive():
+    first = data()
+    tensors = {"a": first, "b": first if hvd.rank() == 0 else data(), "c": first[0]}
+    hvd.broadcast_parameters(dict(reversed(tensors.items())) if hvd.rank() else tensors, 0)
+    assert_same_bits(tensors, {"a": data(0), "b": data(0), "c": data(0)[0]})
+
+
+def test_optimizer_state_of_every_plain_kind_arrives_with_nothing_unpickled(monkeypatch):
+    def refuse(*_arguments, **_keywords):
+        raise AssertionError("something was unpickled")
+
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, name, refuse)
+    weight = nn.Parameter(data())
+    optimizer = torch.optim.SGD([weight], lr=np.float32(0.5) if hvd.rank() == 0 else 1)
+    options = {"a": (1, [None, "x"]), "b": {3: float("inf")}, "c": torch.half, "d": weight.shape}
     if hvd.rank() == 0:
-        assert_near(synced.eval()(joined), alone.eval()(joined))
+        optimizer.param_groups[0].update(options, history=np.arange(3.0))
+        optimizer.state[weight] = {"momentum_buffer": data().to_sparse(), "dense": data(seed=1)}
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    (group,) = optimizer.param_groups
+    assert {key: group[key] for key in options} == options and group["lr"] == 0.5
+    assert group["history"].tolist() == [0, 1, 2]
+    expected = {"momentum_buffer": data(0).to_sparse(), "dense": data(0, seed=1)}
+    assert_same_bits(optimizer.state[weight], expected)
+
+
+def test_optimizer_state_that_needs_pickle_is_refused_on_every_rank():
+    optimizer = torch.optim.SGD([nn.Parameter(data())], lr=1)
+    if hvd.rank() == 0:
+        optimizer.param_groups[0]["where"] = pathlib.Path()
+    with pytest.raises(gw.InvalidArgument, match=r"holds a PosixPath.*broadcast_object"):
+        hvd.broadcast_optimizer_state(optimizer, 0)

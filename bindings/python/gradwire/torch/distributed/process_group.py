@@ -12,7 +12,7 @@ from torch import Tensor
 
 import gradwire as gw
 from gradwire.handle import Handle, together
-from gradwire.torch.distributed.work import Work
+from gradwire.torch.distributed.work import Backlog, Work
 from gradwire.torch.ops import operations
 
 BACKEND = "gradwire"
@@ -42,6 +42,8 @@ def _only(tensors: Sequence[Tensor] | Tensor) -> Tensor:
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        raise gw.InvalidArgument(f"the inputs differ in type: {[t.dtype for t in tensors]}")
     parts = [tensor.detach().reshape(-1) for tensor in tensors]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -49,8 +51,8 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 def _spread(handle: Handle[Tensor], outputs: Sequence[Tensor]) -> Handle[list[Tensor]]:
     """Fills `outputs`, one after another, from the handle's result."""
 
-    def deliver() -> list[Tensor]:
-        received, sizes = handle.wait().reshape(-1), [output.numel() for output in outputs]
+    def deliver(result: Tensor) -> list[Tensor]:
+        received, sizes = result.reshape(-1), [output.numel() for output in outputs]
         if received.numel() != sum(sizes) or any(o.dtype != received.dtype for o in outputs):
             raise gw.InvalidArgument(
                 f"{received.numel()} elements of {received.dtype} arrived, but the outputs hold "
@@ -60,12 +62,25 @@ def _spread(handle: Handle[Tensor], outputs: Sequence[Tensor]) -> Handle[list[Te
             output.detach().copy_(part.view(output.shape))
         return list(outputs)
 
-    return Handle(handle.operations, deliver)
+    return handle.then(deliver)
 
 
-def _joined(handles: Sequence[Handle[list[Tensor]]]) -> Work:
-    whole = together(handles)
-    return Work(Handle(whole.operations, lambda: [t for part in whole.wait() for t in part]))
+def _expecting(handle: Handle[Tensor], splits: Sequence[int]) -> Handle[Tensor]:
+    """The right total in other shares would put one rank's values in another's place."""
+
+    def check(result: Tensor) -> Tensor:
+        if (arrived := handle.received_splits()) != list(splits):
+            raise gw.MismatchError(
+                f"the ranks sent this one parts of the sizes {arrived}, but its output is split "
+                f"into {list(splits)}"
+            )
+        return result
+
+    return handle.then(check)
+
+
+def _sizes(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
 
 
 def _not_offered(what: str) -> Callable[..., NoReturn]:
@@ -84,6 +99,7 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: gw.Group) -> None:
         super().__init__(group.rank(), group.size())
         self.group = group
+        self._backlog = Backlog()
         self._labels = {"name": "", "description": ""}
 
     def getBackendName(self) -> str:
@@ -110,34 +126,34 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work:
         op = _op(opts)
         listed = [tensors] if isinstance(tensors, Tensor) else tensors
-        return Work(together([self._allreduce(tensor, op) for tensor in listed]))
+        return self._backlog.add(together([self._allreduce(tensor, op) for tensor in listed]))
 
     def _allreduce(self, tensor: Tensor, op: str) -> Handle[Tensor]:
         if not tensor.is_sparse:
             return operations.allreduce(self.group, tensor, tensor, op=op)
         total = operations.sparse_allreduce(self.group, tensor, op=op)
-
-        def deliver() -> Tensor:
-            with torch.no_grad():
-                return tensor.copy_(total.wait())
-
-        return Handle(total.operations, deliver)
+        return total.then(torch.no_grad()(tensor.copy_))
 
     def reduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
-        tensor = _only(tensors)
-        out = tensor if _root(opts) == self.group.rank() else None
-        total = operations.allreduce(self.group, tensor, out, op=_op(opts))
-        return Work(Handle(total.operations, lambda: [tensor]))
+        tensor, root = _only(tensors), _root(opts)
+        total = operations.allreduce(self.group, tensor, None, op=_op(opts))
+        total = self._if_all_give("root", [root], total)
+        is_root = root == self.group.rank()
+        return self._backlog.add(
+            _spread(total, [tensor]) if is_root else total.then(lambda _: [tensor])
+        )
 
     def broadcast(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work:
         tensor = _only(tensors)
-        return Work(together([operations.broadcast(self.group, tensor, tensor, _root(opts))]))
+        return self._backlog.add(
+            together([operations.broadcast(self.group, tensor, tensor, _root(opts))])
+        )
 
     def allgather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        return _joined([self._gather_into(self._one_a_rank(outs), mine) for outs, mine in pairs])
+        pairs = zip(map(self._one_a_rank, outputs), inputs, strict=True)
+        return self._joined([self._gather_into(outs, _sizes(outs), mine) for outs, mine in pairs])
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.allgather_into_tensor_coalesced([output], [input])
@@ -145,35 +161,46 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather_into_tensor_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        return _joined([self._gather_into([output], input) for output, input in pairs])
+        pairs, size = zip(outputs, inputs, strict=True), self.group.size()
+        return self._joined(
+            [self._gather_into([output], [input.numel()] * size, input) for output, input in pairs]
+        )
 
-    def _gather_into(self, outputs: Sequence[Tensor], input: Tensor) -> Handle[list[Tensor]]:
-        return _spread(operations.allgather(self.group, _flat([input])), outputs)
+    def _gather_into(
+        self, outputs: Sequence[Tensor], sizes: Sequence[int], input: Tensor
+    ) -> Handle[list[Tensor]]:
+        return _spread(_expecting(operations.allgather(self.group, _flat([input])), sizes), outputs)
 
     def gather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        mine, root = _flat([_only(inputs)]), _root(opts)
-        wanted = self._one_a_rank(outputs[0]) if root == self.group.rank() else []
-        splits = [len(mine) if rank == root else 0 for rank in range(self.group.size())]
-        return Work(_spread(operations.alltoall(self.group, mine, splits), wanted))
+        mine, root = _only(inputs), _root(opts)
+        nothing = [mine.new_empty(0)] * self.group.size()
+        wanted = self._one_a_rank(outputs[0]) if root == self.group.rank() else nothing
+        received = self._exchange(wanted, self._only_at(root, mine))
+        return self._backlog.add(received.then(lambda _: list(outputs[0]) if outputs else []))
 
     def scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
-        is_root = _root(opts) == self.group.rank()
-        nothing = [_only(outputs).new_empty(0)] * self.group.size()
-        return self._exchange(outputs, self._one_a_rank(inputs[0]) if is_root else nothing)
+        mine, root = _only(outputs), _root(opts)
+        nothing = [mine.new_empty(0)] * self.group.size()
+        given = self._one_a_rank(inputs[0]) if root == self.group.rank() else nothing
+        received = self._exchange(self._only_at(root, mine), given)
+        return self._backlog.add(received.then(lambda _: [mine]))
 
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        return self._exchange(self._one_a_rank(outputs), self._one_a_rank(inputs))
+        return self._backlog.add(
+            self._exchange(self._one_a_rank(outputs), self._one_a_rank(inputs))
+        )
 
-    def _exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Work:
-        splits = [part.numel() for part in inputs]
-        return Work(_spread(operations.alltoall(self.group, _flat(inputs), splits), outputs))
+    def _exchange(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Handle[list[Tensor]]:
+        received = operations.alltoall(self.group, _flat(inputs), _sizes(inputs))
+        return _spread(_expecting(received, _sizes(outputs)), outputs)
 
     def alltoall_base(
         self,
@@ -183,20 +210,25 @@ class ProcessGroup(dist.ProcessGroup):
         input_splits: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        return Work(_spread(operations.alltoall(self.group, input, list(input_splits)), [output]))
+        size = self.group.size()
+        # The two may cut their elements into rows of different lengths.
+        rows = output_splits or [len(output) // size] * size
+        expected = [count * output.shape[1:].numel() for count in rows]
+        sent = [count * input.shape[1:].numel() for count in input_splits]
+        received = operations.alltoall(self.group, _flat([input]), sent)
+        return self._backlog.add(_spread(_expecting(received, expected), [output]))
 
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
         parts = self._one_a_rank(inputs[0])
-        sizes, op = [part.numel() for part in parts], _op(opts)
+        sizes, op = _sizes(parts), _op(opts)
         if len(set(sizes)) == 1:
-            return self._reduce_scatter_base(_only(outputs), _flat(parts), opts)
-        total = operations.allreduce(self.group, _flat(parts), None, op=op)
-        share = Handle(
-            total.operations, lambda: torch.split(total.wait(), sizes)[self.group.rank()]
-        )
-        return Work(_spread(share, outputs))
+            share = operations.reduce_scatter(self.group, _flat(parts), op=op)
+        else:
+            total = operations.allreduce(self.group, _flat(parts), None, op=op)
+            share = total.then(lambda whole: whole.split_with_sizes(sizes)[self.group.rank()])
+        return self._backlog.add(_spread(self._if_all_give("sizes", sizes, share), outputs))
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_tensor_coalesced([output], [input], opts)
@@ -213,10 +245,33 @@ class ProcessGroup(dist.ProcessGroup):
                 )
             share = operations.reduce_scatter(self.group, _flat([input]), op=op)
             handles.append(_spread(share, [output]))
-        return _joined(handles)
+        return self._joined(handles)
 
     def barrier(self, opts: Any = None) -> Work:
-        return Work(Handle((self.group.native.barrier_async(),), list))
+        """Like Gloo's, it ends after the group's earlier calls, and raises their errors."""
+        return self._backlog.add_last(self.group.barrier_async())
+
+    def _joined(self, handles: Sequence[Handle[list[Tensor]]]) -> Work:
+        flattened = together(handles).then(lambda parts: [t for part in parts for t in part])
+        return self._backlog.add(flattened)
+
+    def _if_all_give(self, what: str, numbers: list[int], handle: Handle[Tensor]) -> Handle[Tensor]:
+        """Compares arguments that the runtime does not see."""
+
+        def check(results: list[Any]) -> Tensor:
+            given: list[list[int]] = results[0]
+            if any(theirs != numbers for theirs in given):
+                raise gw.MismatchError(f"the ranks disagree on this call's {what}: {given}")
+            result: Tensor = results[1]
+            return result
+
+        both: list[Handle[Any]] = [operations.gather_numbers(self.group, numbers), handle]
+        return together(both).then(check)
+
+    def _only_at(self, root: int, tensor: Tensor) -> list[Tensor]:
+        return [
+            tensor if rank == root else tensor.new_empty(0) for rank in range(self.group.size())
+        ]
 
     def _one_a_rank(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(tensors) != self.group.size():

@@ -1,10 +1,10 @@
 """Presents gradwire's handles to torch.distributed, as work objects and as futures."""
 
 import atexit
+import contextlib
 import datetime
 import queue
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.futures import Future
 
 import gradwire as gw
-from gradwire.handle import Handle
+from gradwire.handle import Handle, together
+from gradwire.torch.ops.tensors import result_of
 
 _T = TypeVar("_T")
 
@@ -64,17 +65,19 @@ atexit.register(_waiter.stop)
 
 
 def future_of(handle: Handle[_T]) -> Future[_T]:
-    """A future of the handle's result, whose error also reaches a waiter in C++."""
-    ended: Future[None] = Future()
+    """A future of the handle's result, whose error also reaches a waiter in C++.
+
+    For a result on a GPU it is complete once the work is queued. PyTorch then runs each callback on
+    a stream of its own, and makes that stream, or a waiter's, wait for the result.
+    """
+    gpu = handle.gpu
+    ended: Future[None] = Future(devices=[] if gpu is None else [torch.device("cuda", gpu)])
     # Only an exception raised by a callback becomes a C++ error; set_exception() would not.
-    future: Future[_T] = ended.then(lambda _: handle.wait())
-    # What the callbacks queue on a GPU must come before what the caller queues after waiting.
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+    future: Future[_T] = ended.then(lambda _: result_of(handle))
 
     def end() -> None:
-        if stream is not None:
-            # For good: restoring this thread's first stream would make a context on GPU 0.
-            torch.cuda.set_stream(stream)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)  # or this thread would make a context on GPU 0
         ended.set_result(None)
 
     _waiter.run(end)
@@ -90,31 +93,50 @@ _MAX_UNCLAIMED = 64
 class Work(dist.Work):
     """One call's outcome. Its outputs are written by whichever thread first sees it end."""
 
-    def __init__(self, handle: Handle[list[Tensor]]) -> None:
+    def __init__(self, handle: Handle[list[Tensor]], backlog: dict[int, "Work"]) -> None:
+        """It stays in `backlog` until the program has had its result, or its error."""
         super().__init__()
+        self.handle, self._backlog = handle, backlog
+        backlog[id(self)] = self
         self._lock = threading.Lock()
-        self._handle = handle
+        self._written: torch.cuda.Event | None = None
         self._future: Future[list[Tensor]] | None = None
         _unclaimed[id(self)] = self
         if len(_unclaimed) > _MAX_UNCLAIMED:
             _unclaimed.pop(next(iter(_unclaimed.copy())), None)
 
-    def result(self) -> list[Tensor]:
-        _unclaimed.pop(id(self), None)
+    def deliver(self) -> list[Tensor]:
+        """Waits, and writes the outputs. On a GPU the current stream waits, as under NCCL."""
         with self._lock:
-            return self._handle.wait()
+            outputs = result_of(self.handle)
+            if self.handle.gpu is not None:
+                # The first stream to come may have been given copies to make, which others await.
+                stream = torch.cuda.current_stream(self.handle.gpu)
+                self._written = self._written or stream.record_event()
+                stream.wait_event(self._written)
+            return outputs
+
+    def result(self) -> list[Tensor]:
+        try:
+            outputs = self.deliver()
+        except gw.Error:
+            self._claim()
+            raise
+        self._claim()
+        return outputs
+
+    def _claim(self) -> None:
+        self._backlog.pop(id(self), None)
+        _unclaimed.pop(id(self), None)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            for operation in self._handle.operations:
-                if not operation.wait_for(max(deadline - time.monotonic(), 0)):
-                    raise gw.Error(f"the operation is still under way after {timeout}")
+        if timeout and not self.handle.wait_for(timeout.total_seconds()):
+            raise gw.Error(f"the operation is still under way after {timeout}")
         self.result()
         return True
 
     def is_completed(self) -> bool:
-        if not self._handle.done():
+        if not self.handle.done():
             return False
         self.exception()
         return True
@@ -124,7 +146,7 @@ class Work(dist.Work):
 
     def exception(self) -> Any:
         try:
-            if self._handle.done():
+            if self.handle.done():
                 self.result()
         except gw.Error as error:
             return error
@@ -132,5 +154,35 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            self._future = future_of(Handle((), self.result))
+            self._future = future_of(Handle((), self.result, gpu=self.handle.gpu))
         return self._future
+
+
+class Backlog:
+    """A group's calls whose outputs may be unwritten, since nobody has waited for them."""
+
+    def __init__(self) -> None:
+        self._works: dict[int, Work] = {}
+
+    def add(self, handle: Handle[list[Tensor]]) -> Work:
+        """The work object of a new call. Those that have ended well meanwhile are let go."""
+        for key, work in self._works.copy().items():
+            if not work.handle.done():
+                break
+            with contextlib.suppress(gw.Error):  # it stays, for its wait() or a barrier to raise
+                work.deliver()
+                self._works.pop(key, None)
+        return Work(handle, self._works)
+
+    def add_last(self, handle: Handle[None]) -> Work:
+        """The same for a call that ends after all the earlier ones."""
+        earlier = self._works.copy()
+
+        def finish() -> list[Tensor]:
+            for key, work in earlier.items():
+                if key in self._works:
+                    work.result()
+            return []
+
+        running = [work.handle for work in earlier.values() if not work.handle.done()]
+        return Work(Handle(together([handle, *running]).operations, finish), self._works)

@@ -14,6 +14,7 @@ from gradwire.handle import Handle, together
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
 from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
 from gradwire.torch.ops import operations
+from gradwire.torch.ops.tensors import is_plain_on_host, result_of
 
 
 def member_names(name: str | None, tensors: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -65,12 +66,12 @@ def allreduce_(
 ) -> Tensor:
     """Reduces `tensor` in place, and returns it."""
     factors = prescale_factor, postscale_factor
-    if type(tensor) is Tensor and tensor.is_floating_point():
+    if is_plain_on_host(tensor):
         # A blocking call does the work on this thread, and so wakes no other.
         kind = op_name(op, average)
         process_set.group.native.allreduce(tensor, tensor, name or "", 0, kind, *factors, None)
         return tensor
-    return allreduce_async_(tensor, average, name, op, *factors, process_set).wait()
+    return result_of(allreduce_async_(tensor, average, name, op, *factors, process_set))
 
 
 def grouped_allreduce_async(
@@ -113,7 +114,7 @@ def grouped_allreduce_(
 ) -> list[Tensor]:
     """Reduces each of `tensors` in place, and returns them."""
     factors = prescale_factor, postscale_factor
-    return grouped_allreduce_async_(tensors, average, name, op, *factors, process_set).wait()
+    return result_of(grouped_allreduce_async_(tensors, average, name, op, *factors, process_set))
 
 
 def sparse_allreduce_async(
@@ -166,7 +167,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Overwrites `tensor` with that of `root_rank`, and returns it."""
-    return broadcast_async_(tensor, root_rank, name, process_set).wait()
+    return result_of(broadcast_async_(tensor, root_rank, name, process_set))
 
 
 def alltoall_async(
@@ -181,10 +182,8 @@ def alltoall_async(
     """
     rows = [] if splits is None else integers("splits", splits)
     handle = operations.alltoall(process_set.group, tensor, rows, name or "")
-    received = handle.operations[0].received_splits
-    return Handle(
-        handle.operations, lambda: (handle.wait(), torch.tensor(received(), dtype=torch.int32))
-    )
+    received = handle.received_splits
+    return handle.then(lambda result: (result, torch.tensor(received(), dtype=torch.int32)))
 
 
 def reducescatter_async(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.errors import InvalidArgument
 from gradwire.handle import together
 from gradwire.torch.horovod import asynchronous
 from gradwire.torch.horovod.asynchronous import member_names
@@ -16,7 +17,7 @@ from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
 from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
 from gradwire.torch.ops import operations
 from gradwire.torch.ops.compression import AnyCompression, Compression, codec_for
-from gradwire.torch.ops.tensors import memory_of
+from gradwire.torch.ops.tensors import is_plain_on_host, memory_of, result_of
 
 _Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -43,6 +44,15 @@ def _apply(run: _Map, gradient: _Map, tensors: Sequence[Tensor]) -> list[Tensor]
     return list(run(tensors))
 
 
+def _require_linear(op: str) -> None:
+    """Horovod reduces the gradients by the same operator, which is right only for these two."""
+    if op not in ("sum", "average"):
+        raise InvalidArgument(
+            f"a reduction by {op} has no gradient here: detach() its input, or take the {op} of "
+            "what allgather() returns"
+        )
+
+
 def _allreduce_all(
     named: Sequence[tuple[str, Tensor]],
     compression: AnyCompression,
@@ -59,9 +69,10 @@ def _allreduce_all(
             )
             for name, tensor in named
         ]  # fmt: skip
-        return together(handles).wait()
+        return result_of(together(handles))
 
     def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
+        _require_linear(op)
         unnamed = list(member_names(None, gradients))
         return _allreduce_all(unnamed, None, op, prescale, postscale, process_set)
 
@@ -81,7 +92,7 @@ def allreduce(
     """Returns the reduction of `tensor` over the ranks, by default their average."""
     kind = op_name(op, average)
     factors = prescale_factor, postscale_factor
-    plain = type(tensor) is Tensor and tensor.is_floating_point() and not tensor.requires_grad
+    plain = is_plain_on_host(tensor) and not tensor.requires_grad
     if plain and compression is Compression.none and tensor.numel() <= _FEW_ELEMENTS:
         # A metric is a few bytes, and the general path would cost more than sending them.
         result = tensor.clone()
@@ -108,20 +119,21 @@ def grouped_allreduce(
 
 def _allgather_all(named: Sequence[tuple[str, Tensor]], process_set: ProcessSet) -> list[Tensor]:
     group = process_set.group
-    own_rows: list[tuple[int, int, torch.Size]] = []
+    shapes: list[torch.Size] = []
+    rows: list[list[int]] = []
 
     def run(_: Sequence[Tensor]) -> list[Tensor]:
-        handle = together([operations.allgather(group, tensor, name) for name, tensor in named])
-        for operation, (_name, tensor) in zip(handle.operations, named, strict=True):
-            rows = operation.received_splits()
-            own_rows.append((sum(rows[: group.rank()]), rows[group.rank()], tensor.shape))
-        return handle.wait()
+        handles = [operations.allgather(group, tensor, name) for name, tensor in named]
+        results = result_of(together(handles))
+        shapes.extend(tensor.shape for _, tensor in named)
+        rows.extend(handle.received_splits() for handle in handles)
+        return results
 
     def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
         averages = grouped_allreduce(gradients, process_set=process_set)
         return [
-            average.narrow(0, start, length).reshape(shape)
-            for average, (start, length, shape) in zip(averages, own_rows, strict=True)
+            average.split_with_sizes(splits)[group.rank()].reshape(shape)
+            for average, splits, shape in zip(averages, rows, shapes, strict=True)
         ]
 
     return _apply(run, gradient, [tensor for _, tensor in named])
@@ -150,7 +162,7 @@ def broadcast(
     """Returns the tensor of `root_rank`, a rank of the whole job."""
 
     def run(_: Sequence[Tensor]) -> list[Tensor]:
-        return [asynchronous.broadcast_async(tensor, root_rank, name, process_set).wait()]
+        return [result_of(asynchronous.broadcast_async(tensor, root_rank, name, process_set))]
 
     def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
         average = allreduce(gradients[0], process_set=process_set)
@@ -173,7 +185,7 @@ def alltoall(
     received: list[Tensor] = []
 
     def run(_: Sequence[Tensor]) -> list[Tensor]:
-        rows, counts = asynchronous.alltoall_async(tensor, splits, name, process_set).wait()
+        rows, counts = result_of(asynchronous.alltoall_async(tensor, splits, name, process_set))
         received.append(counts)
         return [rows]
 
@@ -201,11 +213,12 @@ def _reducescatter_all(
             for (name, _), (part, _) in zip(named, packed, strict=True)
         ]
         return [
-            compressor.decompress(handle.wait(), context)
+            compressor.decompress(result_of(handle), context)
             for handle, (_, context) in zip(handles, packed, strict=True)
         ]
 
     def gradient(gradients: Sequence[Tensor]) -> list[Tensor]:
+        _require_linear(op_name(op))
         factor = prescale * postscale * (process_set.group.size() if op_name(op) == "sum" else 1)
         return grouped_allgather([part * factor for part in gradients], process_set=process_set)
 

@@ -1,7 +1,6 @@
 """Makes every rank start from one rank's weights and optimizer state."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +9,12 @@ from torch.optim import Optimizer
 import gradwire as gw
 from gradwire.handle import together
 from gradwire.torch.horovod.asynchronous import broadcast_async_
-from gradwire.torch.horovod.objects import broadcast_object
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
-from gradwire.torch.ops import private
+from gradwire.torch.ops import operations, outline
+from gradwire.torch.ops.tensors import is_lazy_view, memory_of
 from gradwire.torch.optim.optimizer import Distributed
+
+_Entry = tuple[str | None, Tensor]
 
 
 def broadcast_parameters(
@@ -30,27 +31,39 @@ def broadcast_parameters(
             f"expected a model's state_dict() or parameters(), not {type(params).__name__}"
         )
     entries = params.items() if isinstance(params, Mapping) else params
-    named = [entry if isinstance(entry, tuple) else (None, entry) for entry in entries]
+    named: list[_Entry] = [each if isinstance(each, tuple) else (None, each) for each in entries]
     for name, tensor in named:
         if not isinstance(tensor, Tensor):
             raise gw.InvalidArgument(
                 f"{'an entry' if name is None else repr(name)} is a {type(tensor).__name__}, not a "
                 "tensor: send it with broadcast_object()"
             )
+    process_set.position_of(root_rank)  # refuses a bad root before anything is sent
     handles = [
         broadcast_async_(tensor, root_rank, name and f"broadcast/{name}", process_set)
-        for name, tensor in named
+        for name, tensor in _without_ties(process_set.group, named)
     ]
     together(handles).wait()
 
 
-@dataclass(frozen=True)
-class _Outline:
-    """Stands for a tensor in the pickled state, so that its values can travel without a copy."""
+def _without_ties(group: gw.Group, named: list[_Entry]) -> list[_Entry]:
+    """Leaves out each entry that on every rank is the same memory as one earlier entry."""
+    named = sorted(named, key=lambda entry: entry[0] or "")
+    seen: dict[Hashable, int] = {}
+    firsts = [seen.setdefault(_address(tensor), index) for index, (_, tensor) in enumerate(named)]
+    ranks = operations.gather_numbers(group, firsts, "broadcast/(one number a tensor)").wait()
+    return [
+        entry
+        for index, (entry, *first) in enumerate(zip(named, *ranks, strict=True))
+        if first[0] == index or len(set(first)) > 1
+    ]
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device_type: str
+
+def _address(tensor: Tensor) -> Hashable:
+    memory = memory_of(tensor)
+    if memory.layout is not torch.strided or is_lazy_view(tensor):
+        return id(tensor)
+    return memory.device, memory.data_ptr(), tensor.dtype, memory.shape, memory.stride()
 
 
 def broadcast_optimizer_state(
@@ -69,24 +82,15 @@ def broadcast_optimizer_state(
         save, load = optimizer.shared_state_dict, optimizer.load_shared_state_dict
     else:
         save, load = optimizer.state_dict, optimizer.load_state_dict
-    tensors: list[Tensor] = []
-
-    def outline(tensor: Tensor) -> Tensor | _Outline:
-        if tensor.layout is not torch.strided:
-            return tensor
-        tensors.append(tensor)
-        return _Outline(tuple(tensor.shape), tensor.dtype, tensor.device.type)
-
-    def allocate(entry: _Outline) -> Tensor:
-        tensors.append(torch.empty(entry.shape, dtype=entry.dtype, device=entry.device_type))
-        return tensors[-1]
-
-    outlined = private.tree_map_only(Tensor, outline, save()) if is_root else None
-    outlined = broadcast_object(outlined, root_rank, "optimizer state", process_set)
-    state = {} if is_root else private.tree_map_only(_Outline, allocate, outlined)
-    broadcast_parameters(tensors, root_rank, process_set)
+    group, root = process_set.group, process_set.position_of(root_rank)
+    text, tensors = outline.describe(save()) if is_root else ("", [])
+    # The others add no bytes, so this is a broadcast whose length they need not know.
+    text = group.allgather(text.encode(), "optimizer state").decode()
+    if not is_root or not tensors:  # with none, the root too learns whether it was refused
+        tensors = outline.allocate(text)
+    together([operations.broadcast(group, tensor, tensor, root) for tensor in tensors]).wait()
     if not is_root:
-        load(state)
+        load(outline.rebuild(text, tensors))
         _match_memory_formats(optimizer)
 
 

@@ -1,13 +1,15 @@
 """Starts the runtime's collectives on torch tensors. Horovod's API and torch.distributed's are
 both thin layers over these."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 import gradwire as gw
 from gradwire.handle import Handle, together
 from gradwire.torch.ops.compression import EXACT, Codec
-from gradwire.torch.ops.tensors import memory_of, output_of
+from gradwire.torch.ops.tensors import bits_of, handle_of, is_lazy_view, memory_of, output_of
 
 
 def allreduce(
@@ -34,16 +36,16 @@ def allreduce(
             priority=priority,
         )  # fmt: skip
         return inner.then(lambda total: _deliver(custom.decompress(total, context), out))
-    result = torch.empty_like(tensor) if out is None else out
+    if _scales_integers(source, op, prescale, postscale):
+        scaled, divisor = _scaled(source, prescale), group.size() if op == "average" else 1
+        whole = allreduce(group, scaled, None, name, _summing(op), codec=codec, priority=priority)
+        return whole.then(lambda total: _deliver(_scaled(total, postscale, divisor), out))
+    result = _place_for(tensor, out)
     target = source if result is tensor else memory_of(result)
-    if (prescale != 1 or postscale != 1) and not source.is_floating_point():
-        scaled = _scale_integers(source, prescale)
-        whole = allreduce(group, scaled, None, name, op, codec=codec, priority=priority)
-        return whole.then(lambda total: _deliver(_scale_integers(total, postscale), result))
     operation = group.native.allreduce_async(
         source, target, name, priority, op, prescale, postscale, codec.native
     )
-    return Handle((operation,), lambda: result)
+    return handle_of(operation, source, lambda: _deliver(result, out))
 
 
 def sparse_allreduce(
@@ -82,7 +84,7 @@ def sparse_allreduce(
             all_indices.t(), gathered, entries.shape, check_invariants=False
         ).coalesce()
         if op == "average":
-            rounding = None if gathered.is_floating_point() or gathered.is_complex() else "floor"
+            rounding = None if gathered.is_floating_point() or gathered.is_complex() else "trunc"
             total.values().div_(group.size(), rounding_mode=rounding)
         return total
 
@@ -93,26 +95,26 @@ def broadcast(
     group: gw.Group, tensor: Tensor, out: Tensor | None, root: int, name: str = ""
 ) -> Handle[Tensor]:
     """Copies the tensor of the rank at position `root` into `out`, or into a new tensor."""
-    source = memory_of(tensor)
-    result = torch.empty_like(tensor) if out is None else out
-    target = source if result is tensor else memory_of(result)
-    return Handle((group.native.broadcast_async(source, target, name, 0, root),), lambda: result)
+    source, result = bits_of(tensor), _place_for(tensor, out)
+    target = source if result is tensor else bits_of(result)
+    operation = group.native.broadcast_async(source, target, name, 0, root)
+    return handle_of(operation, source, lambda: _deliver(result, out))
 
 
 def allgather(
     group: gw.Group, tensor: Tensor, name: str = "", *, priority: int = 0
 ) -> Handle[Tensor]:
     """Concatenates along the first dimension. A scalar is one row."""
-    source = memory_of(tensor)
+    source = bits_of(tensor)
     rows = source.unsqueeze(0) if tensor.ndim == 0 else source
     operation = group.native.allgather_async(rows, None, name, priority)
-    return Handle((operation,), lambda: output_of(operation, tensor))
+    return handle_of(operation, tensor, lambda: output_of(operation, tensor))
 
 
 def alltoall(group: gw.Group, tensor: Tensor, splits: list[int], name: str = "") -> Handle[Tensor]:
     """Sends the next splits[r] rows to each rank r; with no splits, equal shares."""
-    operation = group.native.alltoall_async(memory_of(tensor), None, name, 0, splits)
-    return Handle((operation,), lambda: output_of(operation, tensor))
+    operation = group.native.alltoall_async(bits_of(tensor), None, name, 0, splits)
+    return handle_of(operation, tensor, lambda: output_of(operation, tensor))
 
 
 def reduce_scatter(
@@ -126,20 +128,49 @@ def reduce_scatter(
 ) -> Handle[Tensor]:
     """Reduces, and leaves each rank its share of the rows."""
     source = memory_of(tensor)
-    if (prescale != 1 or postscale != 1) and not source.is_floating_point():
-        whole = reduce_scatter(group, _scale_integers(source, prescale), name, op)
-        return whole.then(lambda total: _scale_integers(total, postscale))
+    if _scales_integers(source, op, prescale, postscale):
+        divisor = group.size() if op == "average" else 1
+        whole = reduce_scatter(group, _scaled(source, prescale), name, _summing(op))
+        return whole.then(lambda total: _scaled(total, postscale, divisor))
     operation = group.native.reduce_scatter_async(source, None, name, 0, op, prescale, postscale)
-    return Handle((operation,), lambda: output_of(operation, tensor))
+    return handle_of(operation, tensor, lambda: output_of(operation, tensor))
 
 
-def _scale_integers(tensor: Tensor, factor: float) -> Tensor:
-    """The runtime scales only floating-point tensors, but Horovod scales integers and truncates."""
-    return tensor if factor == 1 else (tensor.double() * factor).to(tensor.dtype)
+def gather_numbers(
+    group: gw.Group, numbers: Sequence[int], name: str = "", *, priority: int = 0
+) -> Handle[list[list[int]]]:
+    """The `numbers` of each rank that has not joined, of which all must give equally many."""
+    row = torch.tensor([numbers], dtype=torch.int64, device="cpu")
+    return allgather(group, row, name, priority=priority).then(Tensor.tolist)
+
+
+def _scales_integers(source: Tensor, op: str, prescale: float, postscale: float) -> bool:
+    """Horovod scales integers and truncates. The runtime scales none, and rounds averages down."""
+    if source.is_floating_point():
+        return False
+    return prescale != 1 or postscale != 1 or (op == "average" and source.dtype != torch.bool)
+
+
+def _summing(op: str) -> str:
+    return "sum" if op == "average" else op
+
+
+def _scaled(integers: Tensor, factor: float, divisor: int = 1) -> Tensor:
+    if factor != 1:
+        return (integers.double() * factor / divisor).to(integers.dtype)
+    if divisor == 1:
+        return integers
+    return integers.long().div(divisor, rounding_mode="trunc").to(integers.dtype)
+
+
+def _place_for(tensor: Tensor, out: Tensor | None) -> Tensor:
+    """Where the runtime writes a result like `tensor` that is meant for `out`."""
+    return torch.empty_like(tensor) if out is None or is_lazy_view(out) else out
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
-    out.detach().copy_(result)
+    if out is not result:
+        out.detach().copy_(result)
     return out

@@ -28,6 +28,11 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 no_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 
 
+def wraps_other_tensors(tensor: Tensor) -> bool:
+    """Whether it is of a subclass, as DTensor is, whose values are not in its own storage."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 @contextlib.contextmanager
 def outside_forward() -> Iterator[None]:
     """Sets aside what an interrupted forward pass has switched on."""
