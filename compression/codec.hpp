@@ -14,6 +14,17 @@
 
 namespace gradwire {
 
+/// Error feedback: encoding reads what was held back so far, and writes all that is held back now.
+/// Both have the gradient's length, and are one array or lie apart.
+struct Feedback {
+  /// Null stands for zeros.
+  const float* before = nullptr;
+  /// Null if nothing is to be kept.
+  float* after = nullptr;
+
+  static Feedback in_place(float* residual) { return {residual, residual}; }
+};
+
 /// One rank's whole tensor. The codec sees x = residual + prescale * data, in float32.
 struct Gradient {
   const std::byte* data = nullptr;
@@ -21,8 +32,7 @@ struct Gradient {
   DType dtype = DType::kFloat32;
   std::size_t count = 0;
   float prescale = 1;
-  /// `count` values that encoding updates, or null for no error feedback.
-  float* residual = nullptr;
+  Feedback residual{};
 };
 
 /// Turns the sum over all ranks into the result: postscale * (sum / divisor).

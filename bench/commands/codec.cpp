@@ -39,7 +39,8 @@ class CodecTrial {
   void encode() {
     const std::unique_ptr<Encoder> encoder = codec_->start(
         {static_cast<const std::byte*>(gradient_.data), gradient_.dtype, count_, 1,
-         compression_.keeps_residual() ? reinterpret_cast<float*>(residual_.get()) : nullptr});
+         Feedback::in_place(
+             compression_.keeps_residual() ? reinterpret_cast<float*>(residual_.get()) : nullptr)});
     std::byte* next = encoded_.get();
     for (std::size_t run = 0; run < blocks_.size(); ++run) {
       blocks_[run] = {next, encoder->encode(run * run_elements_, length(run), {next, room_bytes_})};

@@ -36,7 +36,7 @@ class GpuTrial {
   void encode() const {
     gpu::Source source{{address(gradient_), gradient_.dtype, count_}};
     if (given_.compression.keeps_residual())
-      source.gradient.residual = static_cast<float*>(residual_.data);
+      source.gradient.residual = Feedback::in_place(static_cast<float*>(residual_.data));
     const gpu::Encoding run{&source, {0, count_}, address(slot_)};
     gpu::Coder launched = coder();
     launched.encode(Queue::kIn, {&run, 1});

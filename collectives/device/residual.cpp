@@ -1,40 +1,33 @@
 #include "collectives/device/residual.hpp"
 
-#include <cstring>
-
-#include "collectives/device/launcher.hpp"
+#include "collectives/device/context.hpp"
 
 namespace gradwire::gpu {
 namespace {
 
-TensorView zeros_like(const TensorView& gradient, const Port& port) {
-  if (gradient.device.kind == DeviceKind::kHost) {
-    TensorView zeros = allocate(DType::kFloat32, gradient.shape);
-    std::memset(zeros.data, 0, zeros.bytes());
-    return zeros;
-  }
-  Context& context = *port.bound();
-  TensorView zeros = context.allocate(DType::kFloat32, gradient.shape, context.stream(Queue::kIn));
-  const Convert fill{.to = static_cast<std::byte*>(zeros.data),
-                     .count = zeros.count(),
-                     .to_type = DType::kFloat32};
-  launch_all(context, Queue::kIn, std::vector{fill});
-  return zeros;
+bool is_on_host(const TensorView& tensor) { return tensor.device.kind == DeviceKind::kHost; }
+
+float* values_of(const std::optional<TensorView>& residual) {
+  return residual ? static_cast<float*>(residual->data) : nullptr;
 }
 
 }  // namespace
 
-float* residual_for(const TensorView& gradient, std::optional<TensorView>& residual,
-                    const Port& port) {
-  if (!residual || residual->count() != gradient.count()) {
-    residual = zeros_like(gradient, port);
-  } else if (gradient.device.kind == DeviceKind::kHost) {
-    if (residual->device.kind != DeviceKind::kHost) residual = on_host(*residual, port);
-  } else if (residual->device.kind == DeviceKind::kHost) {
-    Context& context = *port.bound();
-    residual = context.upload(*residual, context.stream(Queue::kIn));
+Feedback feedback_for(const TensorView& gradient, std::optional<TensorView>& before,
+                      std::optional<TensorView>& after, const Port& port) {
+  const bool has_history = before && before->count() == gradient.count();
+  const std::shared_ptr<Context> context = is_on_host(gradient) ? nullptr : port.bound();
+  if (has_history && is_on_host(*before) != is_on_host(gradient)) {
+    before =
+        context ? context->upload(*before, context->stream(Queue::kIn)) : on_host(*before, port);
   }
-  return static_cast<float*>(residual->data);
+  const float* const history = has_history ? values_of(before) : nullptr;
+  if (!after || after->count() != gradient.count() || is_on_host(*after) != is_on_host(gradient)) {
+    after = context
+                ? context->allocate(DType::kFloat32, gradient.shape, context->stream(Queue::kIn))
+                : allocate(DType::kFloat32, gradient.shape);
+  }
+  return {history, values_of(after)};
 }
 
 TensorView on_host(const TensorView& tensor, const Port& port) {

@@ -4,14 +4,16 @@
 #include <optional>
 
 #include "collectives/device/port.hpp"
+#include "compression/codec.hpp"
 #include "gradwire/tensor.hpp"
 
 namespace gradwire::gpu {
 
-/// Makes `residual` a float32 tensor of the gradient's size, in its kind of memory, and returns its
-/// values. One that is missing or of another size starts from zero.
-float* residual_for(const TensorView& gradient, std::optional<TensorView>& residual,
-                    const Port& port);
+/// Readies two residuals, which may be one, for encoding `gradient`: both end up in its kind of
+/// memory, and `after` has its size. A `before` that is missing or of another size counts as zeros.
+/// `after` has no meaning until the whole gradient has been encoded.
+Feedback feedback_for(const TensorView& gradient, std::optional<TensorView>& before,
+                      std::optional<TensorView>& after, const Port& port);
 
 /// `tensor` itself if it is on the host, else a copy there.
 TensorView on_host(const TensorView& tensor, const Port& port);

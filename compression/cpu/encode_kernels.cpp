@@ -31,23 +31,26 @@ HWY_INLINE void prefetch_word(const Gradient& run, std::size_t first) {
   constexpr std::size_t kAheadElements = 512;
   constexpr std::size_t kLineElements = kCacheLineBytes / sizeof(float);
   const std::size_t element_bytes = is_half(run.dtype) ? 2 : 4;
+  const auto [before, after] = run.residual;
   for (std::size_t i = 0; i < kPlaneWordBits; i += kLineElements) {
     hwy::Prefetch(run.data + (first + i + kAheadElements) * element_bytes);
-    if (run.residual != nullptr) hwy::Prefetch(run.residual + first + i + kAheadElements);
+    if (before != nullptr) hwy::Prefetch(before + first + i + kAheadElements);
+    if (after != before && after != nullptr) hwy::Prefetch(after + first + i + kAheadElements);
   }
 }
 
 /// A vector of elements before encoding.
 struct Corrected {
   HWY_INLINE Corrected(const Gradient& run, std::size_t index)
-      : residual(run.residual == nullptr ? hn::Zero(kD) : hn::LoadU(kD, run.residual + index)),
+      : residual(run.residual.before == nullptr ? hn::Zero(kD)
+                                                : hn::LoadU(kD, run.residual.before + index)),
         x(hn::Add(residual,
                   hn::Mul(hn::Set(kD, run.prescale), load_floats(kD, run.dtype, run.data, index)))),
         finite(hn::Le(hn::Abs(x), hn::Set(kD, std::numeric_limits<float>::max()))) {}
 
   HWY_INLINE void keep(hn::Vec<Floats> unsent, const Gradient& run, std::size_t index) const {
-    if (run.residual == nullptr) return;
-    hn::StoreU(hn::IfThenElse(finite, unsent, residual), kD, run.residual + index);
+    if (run.residual.after == nullptr) return;
+    hn::StoreU(hn::IfThenElse(finite, unsent, residual), kD, run.residual.after + index);
   }
 
   hn::Vec<Floats> residual;

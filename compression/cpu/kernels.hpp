@@ -11,18 +11,27 @@ namespace gradwire {
 
 /// Elements [offset, offset + count) of `gradient`.
 inline Gradient part_of(const Gradient& gradient, std::size_t offset, std::size_t count) {
-  return {gradient.data + offset * size_of(gradient.dtype), gradient.dtype, count,
-          gradient.prescale, gradient.residual == nullptr ? nullptr : gradient.residual + offset};
+  const auto [before, after] = gradient.residual;
+  return {
+      gradient.data + offset * size_of(gradient.dtype),
+      gradient.dtype,
+      count,
+      gradient.prescale,
+      {before == nullptr ? nullptr : before + offset, after == nullptr ? nullptr : after + offset}};
+}
+
+inline float residual_of(const Gradient& gradient, std::size_t index) {
+  return gradient.residual.before == nullptr ? 0 : gradient.residual.before[index];
 }
 
 inline float x_of(const Gradient& gradient, std::size_t index) {
-  return corrected(gradient.residual == nullptr ? 0 : gradient.residual[index], gradient.prescale,
+  return corrected(residual_of(gradient, index), gradient.prescale,
                    load_float(gradient.dtype, gradient.data, index));
 }
 
 inline void keep_unsent(const Gradient& gradient, std::size_t index, float x, float sent) {
-  if (gradient.residual == nullptr) return;
-  gradient.residual[index] = next_residual(gradient.residual[index], x, sent);
+  if (gradient.residual.after == nullptr) return;
+  gradient.residual.after[index] = next_residual(residual_of(gradient, index), x, sent);
 }
 
 /// Writes the two planes of `run`, and updates its residual.

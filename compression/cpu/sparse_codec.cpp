@@ -37,6 +37,7 @@ class TopKEncoder final : public Encoder {
     auto next = std::ranges::partition_point(
         entries_, [&](const Entry entry) { return entry.index < offset; });
     SparseWriter writer(block, count);
+    float* const residual = gradient_.residual.after;
     Picks picks;
     std::fill_n(picks.x.begin(), std::min(kTileElements, count), 0.0F);
     for (std::size_t first = offset; first < offset + count; first += kTileElements) {
@@ -48,7 +49,8 @@ class TopKEncoder final : public Encoder {
         const Entry entry = *next;
         picks.positions[picks.count++] = static_cast<std::uint16_t>(entry.index - first);
         picks.x[entry.index - first] = entry.value;
-        keep_unsent(gradient_, entry.index, entry.value, entry.value);
+        // The selection has left x there, or the old residual if x is not finite.
+        if (residual != nullptr && is_finite(entry.value)) residual[entry.index] = 0;
       }
       writer.append(picks);
     }
@@ -59,8 +61,8 @@ class TopKEncoder final : public Encoder {
   /// Entries lie too far apart for the processor to foresee, and each would wait for memory.
   void prefetch_residual_ahead(Entries::const_iterator entry) const {
     constexpr std::ptrdiff_t kAheadEntries = 24;
-    if (gradient_.residual == nullptr || entries_.end() - entry <= kAheadEntries) return;
-    __builtin_prefetch(gradient_.residual + entry[kAheadEntries].index);
+    if (gradient_.residual.after == nullptr || entries_.end() - entry <= kAheadEntries) return;
+    __builtin_prefetch(gradient_.residual.after + entry[kAheadEntries].index);
   }
 
   Gradient gradient_;

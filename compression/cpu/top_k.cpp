@@ -70,13 +70,13 @@ Entries scan(const Gradient& gradient, std::size_t k, std::uint32_t least_magnit
 /// Scans again without a bar. The first scan, which gave `found`, has put x in the residual,
 /// except where x is not finite: those go in for the time of this scan.
 Entries rescan(const Gradient& gradient, std::size_t k, Entries found) {
-  if (gradient.residual == nullptr) return scan(gradient, k, kLeastNonzeroMagnitude);
+  float* const residual = gradient.residual.after;
+  if (residual == nullptr) return scan(gradient, k, kLeastNonzeroMagnitude);
   std::erase_if(found, [](const Entry entry) { return is_finite(entry.value); });
   const auto swap_with_residual = [&] {
-    for (Entry& entry : found) std::swap(entry.value, gradient.residual[entry.index]);
+    for (Entry& entry : found) std::swap(entry.value, residual[entry.index]);
   };
-  const Gradient x{reinterpret_cast<const std::byte*>(gradient.residual), DType::kFloat32,
-                   gradient.count};
+  const Gradient x{reinterpret_cast<const std::byte*>(residual), DType::kFloat32, gradient.count};
   swap_with_residual();
   try {
     Entries entries = scan(x, k, kLeastNonzeroMagnitude);

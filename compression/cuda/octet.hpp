@@ -143,7 +143,8 @@ GRADWIRE_HOST_DEVICE void finish_octet(Octet& sums, Finish finish) {
 struct Corrected {
   GRADWIRE_HOST_DEVICE Corrected(const Gradient& run, Place place)
       : x(load_octet(run.data, run.dtype, place)),
-        residual(load_octet(reinterpret_cast<std::byte*>(run.residual), DType::kFloat32, place)) {
+        residual(load_octet(reinterpret_cast<const std::byte*>(run.residual.before),
+                            DType::kFloat32, place)) {
     GRADWIRE_UNROLL for (unsigned i = 0; i < kOctet; ++i) {
       x[i] = i < place.count ? corrected(residual[i], run.prescale, x[i]) : 0;
     }
@@ -153,7 +154,7 @@ struct Corrected {
     GRADWIRE_UNROLL for (unsigned i = 0; i < kOctet; ++i) {
       residual[i] = next_residual(residual[i], x[i], sent[i]);
     }
-    store_octet(residual, reinterpret_cast<std::byte*>(run.residual), DType::kFloat32, place);
+    store_octet(residual, reinterpret_cast<std::byte*>(run.residual.after), DType::kFloat32, place);
   }
 
   Octet x;

@@ -178,10 +178,11 @@ CodedReduction Work::coded_reduction() const {
 }
 
 Gradient Work::gradient() {
-  float* const residual =
-      descriptor_.compression.keeps_residual()
-          ? gpu::residual_for(input_, place_.residuals[operation()->name], place_.gpu)
-          : nullptr;
+  Feedback residual;
+  if (descriptor_.compression.keeps_residual()) {
+    std::optional<TensorView>& kept = place_.residuals[operation()->name];
+    residual = gpu::feedback_for(input_, kept, kept, place_.gpu);
+  }
   return {static_cast<const std::byte*>(input_.data), descriptor_.dtype, units_,
           static_cast<float>(descriptor_.prescale), residual};
 }

@@ -11,7 +11,8 @@ using Block = std::vector<std::byte>;
 using reference::Values;
 
 inline Gradient gradient_of(const Values& values, float* residual = nullptr) {
-  return {std::as_bytes(std::span(values)).data(), DType::kFloat32, values.size(), 1, residual};
+  return {std::as_bytes(std::span(values)).data(), DType::kFloat32, values.size(), 1,
+          Feedback::in_place(residual)};
 }
 
 inline Values normal_values(Random& random, std::size_t count) {

@@ -73,10 +73,21 @@ class Job {
   struct Rank {
     ShiftedBytes gradient{0, 0};
     Values residual;
+    Values old_residual;
     Values expected_residual;
     /// Null while the rank sits a step out.
     std::unique_ptr<Encoder> encoder;
   };
+
+  /// In place, or into an array whose every element must be overwritten.
+  Feedback feedback(Rank& rank) {
+    if (random_.below(2) == 0) {
+      rank.residual.resize(count_);
+      return Feedback::in_place(rank.residual.data());
+    }
+    rank.old_residual = std::exchange(rank.residual, Values(count_, 77));
+    return {rank.old_residual.empty() ? nullptr : rank.old_residual.data(), rank.residual.data()};
+  }
 
   /// Returns what the rank should send.
   Values start(Rank& rank) {
@@ -84,10 +95,9 @@ class Job {
     if (random_.below(8) == 0) return Values(count_);
     const Values values = random_values(random_, count_, dtype_);
     rank.gradient = ShiftedBytes(to_bytes(values, dtype_), random_.below(64));
-    if (compression_.keeps_residual()) rank.residual.resize(count_);
+    const Feedback residual = compression_.keeps_residual() ? feedback(rank) : Feedback{};
     rank.encoder = make_codec(compression_)
-                       ->start({rank.gradient.data(), dtype_, count_, prescale_,
-                                rank.residual.empty() ? nullptr : rank.residual.data()});
+                       ->start({rank.gradient.data(), dtype_, count_, prescale_, residual});
     return reference::send(compression_, values, rank.expected_residual, prescale_);
   }
 
@@ -228,7 +238,12 @@ TEST_P(Codecs, TopKIsExactWhateverItsEstimate) {
     Values residual = expected_residual;
     const Values expected = reference::send(compression, gradient, expected_residual);
 
-    const Gradient input = gradient_of(gradient, residual.data());
+    Gradient input = gradient_of(gradient, residual.data());
+    const Values before = residual;
+    if (round % 3 == 0) {
+      input.residual.before = before.data();
+      std::ranges::fill(residual, 77.0F);
+    }
     const float estimate = random.among({1e-30F, 0.5F, 1.0F, 3.0F, 50.0F, HUGE_VALF});
     const Entries entries = select_top_k(input, 70, magnitude_bits(estimate));
     Values sent(7000);

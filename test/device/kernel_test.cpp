@@ -96,21 +96,26 @@ class Kernels : public testing::Test {
                                 int steps) {
     const std::size_t count = first.count();
     Floats residual(count);
-    const TensorView residual_on_gpu = upload(view(residual));
+    TensorView residual_on_gpu = upload(view(residual));
     for (int step = 0; step < steps; ++step) {
       const TensorView values = step == 0 ? first : random_gradient(first.dtype, count);
       const TensorView on_gpu = upload(values);
       const std::vector<Range> ranges = random_cuts(count);
       const float prescale = step == 1 ? -0.3F : 1;
       const bool keeps = compression.keeps_residual();
-      ASSERT_TRUE(encode_on_gpu(compression,
-                                {address(on_gpu), values.dtype, count, prescale,
-                                 keeps ? static_cast<float*>(residual_on_gpu.data) : nullptr},
-                                ranges) ==
-                  encode_on_cpu(*make_codec(compression),
-                                {address(values), values.dtype, count, prescale,
-                                 keeps ? residual.data() : nullptr},
-                                ranges));
+      // Every other step writes its residual elsewhere.
+      const TensorView before = residual_on_gpu;
+      if (keeps && step % 2 == 1) residual_on_gpu = upload(random_gradient(DType::kFloat32, count));
+      const Feedback feedback{static_cast<float*>(before.data),
+                              static_cast<float*>(residual_on_gpu.data)};
+      ASSERT_TRUE(
+          encode_on_gpu(
+              compression,
+              {address(on_gpu), values.dtype, count, prescale, keeps ? feedback : Feedback{}},
+              ranges) == encode_on_cpu(*make_codec(compression),
+                                       {address(values), values.dtype, count, prescale,
+                                        Feedback::in_place(keeps ? residual.data() : nullptr)},
+                                       ranges));
       ASSERT_TRUE(download(residual_on_gpu) == bytes_of(view(residual)));
     }
   }

@@ -58,7 +58,7 @@ void DeviceLeg::start_down(Transfer& transfer, std::optional<TensorView>& residu
   }
   source_.gradient = {static_cast<const std::byte*>(input.data), input.dtype, input.count()};
   if (transfer.compression.keeps_residual()) {
-    source_.gradient.residual = gpu::residual_for(input, residual, port_);
+    source_.gradient.residual = gpu::feedback_for(input, residual, residual, port_);
     held_.push_back(residual.value());
   }
   std::vector<gpu::Encoding> runs;

@@ -311,7 +311,8 @@ ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
   if (first) {
     Gradient gradient{address(live.input), live.input.dtype, live.input.count()};
     if (live.compression.keeps_residual()) {
-      gradient.residual = gpu::residual_for(live.input, keys_[live.key].residual, host_.gpu());
+      std::optional<TensorView>& kept = keys_[live.key].residual;
+      gradient.residual = gpu::feedback_for(live.input, kept, kept, host_.gpu());
     }
     live.codec = make_codec(live.compression);
     live.encoder = live.codec->start(gradient);
