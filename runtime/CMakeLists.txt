@@ -3,6 +3,8 @@ gradwire_layer(gradwire_runtime
     api/group.cpp
     api/handle.cpp
     api/requests.cpp
+    api/residual_set.cpp
+    api/residual_states.cpp
     api/residuals.cpp
     api/runtime.cpp
     api/timeline.cpp
@@ -20,6 +22,9 @@ gradwire_layer(gradwire_runtime
     negotiation/negotiator.cpp
     negotiation/rounds.cpp
     negotiation/waiting_room.cpp
+    residuals/collector.cpp
+    residuals/residual.cpp
+    residuals/table.cpp
     settings.cpp
     timeline/timeline.cpp
     timeline/trace_file.cpp

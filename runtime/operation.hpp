@@ -16,6 +16,8 @@ namespace gpu {
 class Readiness;
 }
 
+class Residual;
+
 struct Operation : Completion {
   /// Empty for an unnamed operation, until the negotiator numbers it.
   std::string name;
@@ -28,6 +30,8 @@ struct Operation : Completion {
   std::shared_ptr<gpu::Readiness> readiness;
   /// The caller's output, of any strides.
   std::optional<TensorView> out;
+  /// Set while the operation uses it.
+  std::shared_ptr<Residual> residual;
   std::uint64_t order = 0;
   ProfilerRange stage;
 

@@ -2,6 +2,7 @@ gradwire_layer(gradwire_c
   SOURCES
     boundary.cpp
     collectives.cpp
+    residuals.cpp
     runtime.cpp
     store.cpp
   USES fmt::fmt)

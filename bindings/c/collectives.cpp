@@ -123,37 +123,3 @@ gw_status gw_join(gw_group* group, int* last_rank) {
     if (last_rank != nullptr) *last_rank = last;
   });
 }
-
-gw_status gw_get_residual(const gw_group* group, const char* name, float* values, size_t capacity,
-                          size_t* count) {
-  return guarded([&] {
-    const std::vector<std::string> names{not_null(name, "name")};
-    CompressionState state = not_null(group, "group")->group.compression_state(names);
-    const std::vector<float>& residual = state[name];
-    *not_null(count, "count") = residual.size();
-    if (values == nullptr) return;
-    if (capacity < residual.size()) {
-      throw InvalidArgument("the residual of '" + names[0] + "' has " +
-                            std::to_string(residual.size()) + " values, and there is room for " +
-                            std::to_string(capacity));
-    }
-    std::copy(residual.begin(), residual.end(), values);
-  });
-}
-
-gw_status gw_set_residual(gw_group* group, const char* name, const float* values, size_t count) {
-  return guarded([&] {
-    if (count > 0) not_null(values, "values");
-    CompressionState state;
-    state[not_null(name, "name")].assign(values, values + count);
-    not_null(group, "group")->group.load_compression_state(std::move(state));
-  });
-}
-
-gw_status gw_release_residual(gw_group* group, const char* name) {
-  return guarded([&] {
-    std::optional<std::vector<std::string>> names;
-    if (name != nullptr) names.emplace(1, name);
-    not_null(group, "group")->group.release_compression_state(names);
-  });
-}

@@ -35,6 +35,7 @@ nanobind_add_module(gradwire_python NB_DOMAIN gradwire NB_SUPPRESS_WARNINGS NOMI
   extension/group.cpp
   extension/handover.cpp
   extension/module.cpp
+  extension/residuals.cpp
   extension/runtime.cpp
   extension/store.cpp
   extension/tensors.cpp)

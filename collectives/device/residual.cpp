@@ -1,5 +1,7 @@
 #include "collectives/device/residual.hpp"
 
+#include <algorithm>
+
 #include "collectives/device/context.hpp"
 
 namespace gradwire::gpu {
@@ -28,6 +30,20 @@ Feedback feedback_for(const TensorView& gradient, std::optional<TensorView>& bef
                 : allocate(DType::kFloat32, gradient.shape);
   }
   return {history, values_of(after)};
+}
+
+void read_residual(const TensorView& residual, std::size_t offset, std::span<float> to,
+                   const Port& port) {
+  // A little at a time, since pinned memory stays in its pool.
+  constexpr std::size_t kPartElements = std::size_t{1} << 20;
+  TensorView part = residual;
+  part.strides.clear();
+  for (std::size_t done = 0; done < to.size(); done += part.count()) {
+    part.data = static_cast<float*>(residual.data) + offset + done;
+    part.shape = {static_cast<std::int64_t>(std::min(kPartElements, to.size() - done))};
+    const TensorView here = is_on_host(part) ? part : port.bound()->download(part);
+    std::ranges::copy(here.values<const float>(), to.subspan(done).begin());
+  }
 }
 
 TensorView on_host(const TensorView& tensor, const Port& port) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "collectives/device/port.hpp"
 #include "compression/codec.hpp"
@@ -14,6 +15,10 @@ namespace gradwire::gpu {
 /// `after` has no meaning until the whole gradient has been encoded.
 Feedback feedback_for(const TensorView& gradient, std::optional<TensorView>& before,
                       std::optional<TensorView>& after, const Port& port);
+
+/// Copies the elements from `offset` on, wherever they are.
+void read_residual(const TensorView& residual, std::size_t offset, std::span<float> to,
+                   const Port& port);
 
 /// `tensor` itself if it is on the host, else a copy there.
 TensorView on_host(const TensorView& tensor, const Port& port);

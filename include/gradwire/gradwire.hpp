@@ -8,6 +8,7 @@
 #include "gradwire/handle.hpp"
 #include "gradwire/limits.hpp"
 #include "gradwire/options.hpp"
+#include "gradwire/residuals.hpp"
 #include "gradwire/runtime.hpp"
 #include "gradwire/store.hpp"
 #include "gradwire/tensor.hpp"

@@ -84,9 +84,10 @@ class Group {
   /// Frees all residuals, or those of `names`.
   void release_compression_state(
       const std::optional<std::vector<std::string>>& names = std::nullopt);
-  /// Collective. Returns every rank's compression_state(names), on every rank.
+  /// Collective. Returns every rank's compression_state(names): on every rank, or on `root` alone.
   std::vector<CompressionState> gather_compression_state(
-      const std::optional<std::vector<std::string>>& names = std::nullopt);
+      const std::optional<std::vector<std::string>>& names = std::nullopt,
+      std::optional<int> root = std::nullopt);
   /// Loads what gather_compression_state returned. On as many ranks each takes its own; on another
   /// number they are summed and split evenly.
   void load_gathered_compression_state(const std::vector<CompressionState>& states);

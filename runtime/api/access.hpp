@@ -1,7 +1,8 @@
-// Lets other parts of the library, such as the store, reach the driver behind a Group.
+// Lets other parts of the library, such as the store, reach the driver and lane behind a Group.
 #pragma once
 
 #include <memory>
+#include <tuple>
 
 #include "gradwire/group.hpp"
 
@@ -9,6 +10,11 @@ namespace gradwire {
 
 struct GroupAccess {
   static const std::shared_ptr<Driver>& driver(const Group& group) { return group.driver_; }
+  /// Throws InvalidArgument if this rank is not a member.
+  static const std::shared_ptr<Lane>& lane(const Group& group) {
+    std::ignore = group.lane();
+    return group.lane_;
+  }
 };
 
 }  // namespace gradwire

@@ -34,9 +34,11 @@ Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
       negotiator_(fabric_->job_ranks, fabric_->placement.rank()),
       rounds_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
       stragglers_(fabric_->job_ranks, fabric_->placement.rank()),
-      executor_(host, *fabric_, place_, [this](Operation& operation, std::exception_ptr error) {
-        end(operation, std::move(error));
-      }) {}
+      executor_(host, *fabric_, place_,
+                [this](Operation& operation, std::exception_ptr error) {
+                  end(operation, std::move(error));
+                }),
+      collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_) {}
 
 void Lane::trace(Timeline& timeline, const Operation& operation) const {
   const bool encodes = operation.descriptor.compression.enabled();
@@ -55,6 +57,7 @@ void Lane::end(Operation& operation, std::exception_ptr error) {
   operation.stage.end();
   operation.input = {};
   operation.out.reset();
+  residuals_.end_use(operation, error != nullptr);
   names_.release(operation.name);
   ++host_.stats().operations;
   host_.finish(operation, std::move(error));
@@ -68,6 +71,7 @@ void Lane::submit(const std::shared_ptr<Operation>& operation) {
                  : "this rank has called join, and can submit nothing until that returns"));
   }
   operation->submitted_at = host_.now();
+  if (!error) error = residuals_.begin_use(*operation);
   if (error) return end(*operation, error);
   if (!operation->readiness) return negotiate(operation);
   negotiator_.number(*operation);
@@ -96,12 +100,14 @@ void Lane::join(const std::shared_ptr<Completion>& completion) {
     return host_.finish(*completion, std::make_exception_ptr(error));
   }
   join_ = completion;
+  collector_.on_join(true);
   joined_at_ = host_.now();
   refuse_join_if_ranks_left();
   if (join_ && arrivals_.empty()) negotiator_.join();
 }
 
 void Lane::end_join(std::exception_ptr error) {
+  collector_.on_join(false);
   if (join_) host_.finish(*std::exchange(join_, nullptr), std::move(error));
 }
 
@@ -113,12 +119,19 @@ void Lane::refuse_join_if_ranks_left() {
 }
 
 void Lane::leave() {
+  collector_.leave();
   if (!std::exchange(leaving_, true) && arrivals_.empty()) negotiator_.leave();
 }
 
 bool Lane::finished() const { return everyone_left_ && executor_.idle(); }
 
-void Lane::on_message(int /*source*/, ConstBytes body) { rounds_.on_message(body); }
+void Lane::on_message(int source, ConstBytes body) {
+  WireReader reader(body);
+  const auto mark = reader.fixed<std::uint8_t>();
+  if (mark == Rounds::kMark) return rounds_.on_message(reader.rest());
+  WireReader::require(mark == ResidualCollector::kMark);
+  collector_.on_message(source, reader.rest());
+}
 
 bool Lane::is_busy() const {
   return negotiator_.is_waiting() || !executor_.idle() || join_ || leaving_;
@@ -151,6 +164,7 @@ bool Lane::step() {
     progressed = true;
   }
   progressed |= !executor_.idle() && executor_.step();
+  progressed |= collector_.step();
   if (finished()) link_->close();
   return progressed;
 }
@@ -171,6 +185,7 @@ void Lane::conclude_round(const Ballot& merged) {
   for (const Refusal& refusal : verdicts.refused) end(*refusal.operation, refusal.error);
   if (verdicts.last_to_join && join_) {
     join_->received_splits = {*verdicts.last_to_join};
+    residuals_.count_join();
     end_join(nullptr);
   }
   refuse_join_if_ranks_left();
@@ -185,15 +200,16 @@ Attention Lane::attention() const {
   if (is_busy() || rounds_.active_since()) attention.merge({Attention::kWaiting});
   if (!arrivals_.empty()) attention.merge({Attention::kWaiting, kNapOnDevice});
   if (rounds_.called_since()) attention.merge({Attention::kIdle, kIdleAnswerDelay});
+  attention.merge(collector_.attention());
   return attention;
 }
 
 std::optional<TimePoint> Lane::waiting_since() const {
   const TimePoint never = TimePoint::max();
-  TimePoint oldest =
-      std::min({negotiator_.waiting_since().value_or(never), rounds_.active_since().value_or(never),
-                executor_.waiting_since().value_or(never),
-                join_ ? std::max(joined_at_, host_.last_news()) : never});
+  TimePoint oldest = std::min(
+      {negotiator_.waiting_since().value_or(never), rounds_.active_since().value_or(never),
+       executor_.waiting_since().value_or(never), collector_.waiting_since().value_or(never),
+       join_ ? std::max(joined_at_, host_.last_news()) : never});
   for (const auto& operation : arrivals_.waiting())
     oldest = std::min(oldest, operation->submitted_at);
   return oldest == never ? std::nullopt : std::optional(oldest);
@@ -212,6 +228,7 @@ std::string Lane::describe_wait() const {
   for (const auto& operation : arrivals_.waiting()) {
     lines.push_back(quote_name(operation->name) + " waits for its stream on this rank's GPU");
   }
+  if (collector_.waiting_since()) lines.push_back(collector_.describe_wait());
   for (std::string& line : negotiator_.describe_waiting()) lines.push_back(std::move(line));
   if (lines.empty()) {
     return leaving_ ? "shutdown waits for the other ranks" : "negotiation waits for other ranks";
@@ -231,6 +248,7 @@ void Lane::fail(const std::exception_ptr& error) {
   for (const auto& operation : negotiator_.abandon()) end(*operation, error);
   for (const auto& operation : executor_.operations()) end(*operation, error);
   end_join(error);
+  collector_.fail(error);
 }
 
 }  // namespace gradwire

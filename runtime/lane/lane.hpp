@@ -12,6 +12,7 @@
 #include "runtime/negotiation/negotiator.hpp"
 #include "runtime/negotiation/rounds.hpp"
 #include "runtime/negotiation/straggler_watch.hpp"
+#include "runtime/residuals/collector.hpp"
 #include "runtime/service.hpp"
 
 namespace gradwire {
@@ -28,7 +29,8 @@ class Lane final : public Service {
   /// The one member that any thread may use. Claim an operation's name before submitting it.
   [[nodiscard]] PendingNames& names() { return names_; }
   [[nodiscard]] Executor& executor() { return executor_; }
-  [[nodiscard]] Residuals& residuals() { return place_.residuals; }
+  [[nodiscard]] ResidualTable& residuals() { return residuals_; }
+  [[nodiscard]] ResidualCollector& collector() { return collector_; }
   [[nodiscard]] const gpu::Link& link() const { return *link_; }
 
   void submit(const std::shared_ptr<Operation>& operation);
@@ -66,6 +68,8 @@ class Lane final : public Service {
   Rounds rounds_;
   StragglerWatch stragglers_;
   Executor executor_;
+  ResidualTable residuals_;
+  ResidualCollector collector_;
 
   std::shared_ptr<Completion> join_;
   TimePoint joined_at_{};

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "collectives/algorithms/allreduce.hpp"
-#include "collectives/device/residual.hpp"
 #include "gradwire/error.hpp"
+#include "runtime/residuals/residual.hpp"
 
 namespace gradwire {
 namespace {
@@ -178,11 +178,8 @@ CodedReduction Work::coded_reduction() const {
 }
 
 Gradient Work::gradient() {
-  Feedback residual;
-  if (descriptor_.compression.keeps_residual()) {
-    std::optional<TensorView>& kept = place_.residuals[operation()->name];
-    residual = gpu::feedback_for(input_, kept, kept, place_.gpu);
-  }
+  Residual* const kept = operation()->residual.get();
+  const Feedback residual = kept != nullptr ? kept->feedback_for(input_, place_.gpu) : Feedback{};
   return {static_cast<const std::byte*>(input_.data), descriptor_.dtype, units_,
           static_cast<float>(descriptor_.prescale), residual};
 }

@@ -2,7 +2,6 @@
 // scheduler, its buffers, and the task for each of its slices.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -40,9 +39,6 @@ struct WorkRules {
   bool allreduce_by_library = false;
 };
 
-/// By tensor name. Each is in the kind of memory that its gradient last was.
-using Residuals = std::map<std::string, std::optional<TensorView>>;
-
 /// What the works of a group share.
 struct WorkPlace {
   std::size_t rank;
@@ -50,7 +46,6 @@ struct WorkPlace {
   gpu::Port& gpu;
   gpu::Link& link;
   WorkRules rules{};
-  Residuals residuals{};
 };
 
 class Work {

@@ -15,6 +15,7 @@ Rounds::Rounds(ServiceHost& host, Channel channel, const std::vector<int>& job_r
 
 void Rounds::send(std::uint64_t round, int step, const Ballot* ballot) {
   WireWriter message = ServiceHost::message(channel_);
+  message.fixed(kMark);
   message.number(round);
   message.choice(step);
   if (ballot != nullptr) ballot->write(message);

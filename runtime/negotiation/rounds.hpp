@@ -13,6 +13,9 @@ namespace gradwire {
 
 class Rounds {
  public:
+  /// Each message starts with this byte, which on_message does not get.
+  static constexpr std::uint8_t kMark = 0;
+
   /// `job_ranks` are the group's members, and `rank` a position among them.
   Rounds(ServiceHost& host, Channel channel, const std::vector<int>& job_ranks, int rank);
 

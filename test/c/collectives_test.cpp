@@ -152,6 +152,40 @@ TEST_F(Collectives, ResidualsAreRestoredSavedAndReleased) {
   EXPECT_EQ(count, 0);
 }
 
+TEST_F(Collectives, ASetOfResidualsIsLoadedChangedByItsStepsAndSavedByOneRank) {
+  gw_residual_set* set = nullptr;
+  ASSERT_THAT(gw_residual_set_create(world, "trainer", &set), Succeeds());
+  const float own = 1;
+  const auto others = static_cast<float>(2 * (size - 1));
+  const gw_saved_residual loaded{"w", 1, &own, &others};
+  ASSERT_THAT(gw_residual_set_load(set, 0, size, &loaded, 1), Succeeds());
+
+  const std::string name = gw_residual_set_prefix(set) + std::string("w");
+  gw_op_options options = GW_OP_OPTIONS_INIT;
+  options.name = name.c_str();
+  options.compression = "threshold:1000";
+  for (const float value : {100.0F, 4.0F}) {
+    ASSERT_THAT(gw_residual_set_drop(set, "w"), Succeeds());
+    Floats x{value};
+    ASSERT_THAT(gw_allreduce(world, &x.tensor, &x.tensor, &options, nullptr), Succeeds());
+  }
+  ASSERT_THAT(gw_residual_set_commit(set), Succeeds());
+
+  if (rank == 0) {
+    std::vector<float> saved;
+    const auto keep = [](const gw_saved_residual* residual, void* context) {
+      *static_cast<std::vector<float>*>(context) = {*residual->own, *residual->others};
+    };
+    ASSERT_THAT(gw_residual_set_save(set, keep, &saved), Succeeds());
+    EXPECT_THAT(saved, ElementsAre(5, 6 * (size - 1)));
+  }
+  EXPECT_THAT(gw_residual_set_release(set, nullptr), Succeeds());
+  std::size_t count = 1;
+  ASSERT_THAT(gw_get_residual(world, name.c_str(), nullptr, 0, &count), Succeeds());
+  EXPECT_EQ(count, 0);
+  gw_residual_set_destroy(set);
+}
+
 TEST_F(Collectives, AStructFromANewerHeaderWorksUnlessItsNewFieldsAreSet) {
   struct {
     gw_op_options known = GW_OP_OPTIONS_INIT;

@@ -1,5 +1,6 @@
 // One control message of a running job is damaged: a ballot, a store's request or reply, a roll
-// call. Whatever it then says, no rank touches memory that it should not, and every operation ends.
+// call, a chunk of residuals. Whatever it then says, no rank touches memory that it should not, and
+// every operation ends.
 
 #include <gtest/gtest.h>
 
@@ -108,6 +109,12 @@ class Job {
     const auto joined = std::make_shared<Completion>();
     start(rank, joined, [&] { lanes_[rank]->join(joined); });
   }
+  [[nodiscard]] Lane& lane(int rank) { return *lanes_[rank]; }
+  void collect(int rank, const std::string& prefix) {
+    if (coordinators_[rank].failure()) return;
+    coordinators_[rank].run(
+        now_, [&] { pending_.push_back(lane(rank).collector().collect(prefix, true)); });
+  }
   void meet(int rank) {
     if (coordinators_[rank].failure()) return;
     const auto meeting = std::make_shared<store::Meeting>(store::Meeting{"save", "a word"});
@@ -187,6 +194,24 @@ void run_collectives(Job& job) {
   }
 }
 
+// Every rank saves, twice: the second time a question has to wait for the last rank's commit.
+void run_residuals(Job& job) {
+  std::string prefix;
+  for (int rank = 0; rank < job.size(); ++rank) {
+    prefix = job.lane(rank).residuals().open("set");
+    job.lane(rank).residuals().load(prefix, {{"a", ones({3})}, {"b", ones({rank + 1})}}, nullptr);
+  }
+  for (int step = 0; step < 2; ++step) {
+    for (int rank = 0; rank < job.size(); ++rank) {
+      if (step == 1 && rank == job.size() - 1) job.run_for(10ms);
+      job.lane(rank).residuals().commit(prefix);
+      job.collect(rank, prefix);
+    }
+    job.finish_pending();
+  }
+  for (int rank = 0; rank < job.size(); ++rank) job.lane(rank).collector().close(prefix);
+}
+
 // The last rank is late for the second step, so that the others call the roll and ask the shards.
 void run_store(Job& job, std::optional<double> clip_norm) {
   using store::Verb;
@@ -243,6 +268,8 @@ void fuzz_messages(std::uint64_t seeds, StoreOptions options,
 }
 
 TEST(Fuzz, NegotiationMessages) { fuzz_messages(1500, {}, run_collectives); }
+
+TEST(Fuzz, ResidualMessages) { fuzz_messages(1500, {}, run_residuals); }
 
 TEST(Fuzz, SyncStoreMessages) {
   fuzz_messages(1000, {}, [](Job& job) { run_store(job, 1.0); });

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "bindings/python/extension/handover.hpp"
+#include "gradwire/group.hpp"
 #include "gradwire/handle.hpp"
 
 namespace gradwire::python {
@@ -45,6 +46,7 @@ class PyHandle {
 
 void bind_handle(nb::module_& module);
 void bind_group(nb::module_& module);
+void bind_residuals(nb::module_& module, nb::class_<Group>& group);
 void bind_runtime(nb::module_& module);
 void bind_store(nb::module_& module);
 

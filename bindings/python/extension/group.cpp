@@ -1,21 +1,15 @@
-// _core.Group: the collectives, and the codecs and residuals that go with them.
+// _core.Group: the collectives, and the codecs that go with them.
 #include "gradwire/group.hpp"
 
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/python/extension/bindings.hpp"
 #include "bindings/python/extension/tensors.hpp"
-#include "gradwire/error.hpp"
 
 namespace gradwire::python {
 namespace {
-
-using Names = std::optional<std::vector<std::string>>;
-using ArraysByName = std::map<std::string, nb::object>;
 
 // The arguments with which every collective starts.
 struct Call {
@@ -87,60 +81,6 @@ PyHandle alltoall_async(Group& group, nb::handle tensor, nb::handle out, std::st
       group.alltoall_async(std::move(call.input), std::move(splits), std::move(call.options)));
 }
 
-ArraysByName export_state(CompressionState&& state) {
-  ArraysByName arrays;
-  for (auto& [name, residual] : state) {
-    const auto values = std::make_shared<std::vector<float>>(std::move(residual));
-    TensorView tensor = view(*values);
-    tensor.owner = values;
-    arrays.emplace(name, export_tensor(tensor));
-  }
-  return arrays;
-}
-
-CompressionState import_state(const ArraysByName& arrays) {
-  CompressionState state;
-  for (const auto& [name, array] : arrays) {
-    const TensorView tensor = import_tensor(array);
-    if (tensor.dtype != DType::kFloat32 || tensor.device.kind != DeviceKind::kHost) {
-      throw InvalidArgument("the residual of '" + name + "' must be a float32 array on the host");
-    }
-    std::vector<float>& residual = state[name];
-    residual.resize(tensor.count());
-    copy(tensor, reshape(view(residual), tensor.shape));
-  }
-  return state;
-}
-
-void bind_residuals(nb::class_<Group>& group) {
-  group
-      .def("compression_state",
-           [](const Group& self, const Names& names) {
-             return export_state(without_gil([&] { return self.compression_state(names); }));
-           })
-      .def("load_compression_state",
-           [](Group& self, const ArraysByName& arrays) {
-             CompressionState state = import_state(arrays);
-             without_gil([&] { self.load_compression_state(std::move(state)); });
-           })
-      .def("release_compression_state", &Group::release_compression_state, WithoutGil())
-      .def("gather_compression_state",
-           [](Group& self, const Names& names) {
-             std::vector<ArraysByName> ranks;
-             for (auto& state : without_gil([&] { return self.gather_compression_state(names); })) {
-               ranks.push_back(export_state(std::move(state)));
-             }
-             return ranks;
-           })
-      .def("load_gathered_compression_state",
-           [](Group& self, const std::vector<ArraysByName>& ranks) {
-             std::vector<CompressionState> states;
-             states.reserve(ranks.size());
-             for (const ArraysByName& arrays : ranks) states.push_back(import_state(arrays));
-             without_gil([&] { self.load_gathered_compression_state(states); });
-           });
-}
-
 void bind_compression(nb::module_& module) {
   nb::class_<Compression>(module, "Compression", nb::is_final(),
                           "A codec and its parameter, read from text such as \"topk:0.01\".")
@@ -187,7 +127,7 @@ void bind_group(nb::module_& module) {
       .def("barrier", &Group::barrier, WithoutGil())
       .def("barrier_async", [](Group& self) { return PyHandle(self.barrier_async()); })
       .def("join", &Group::join, WithoutGil());
-  bind_residuals(group);
+  bind_residuals(module, group);
 }
 
 }  // namespace gradwire::python

@@ -45,6 +45,7 @@ from gradwire.job import (
     stop_timeline,
     world,
 )
+from gradwire.residuals import ResidualSet, SavedResiduals
 from gradwire.store import KVStore
 
 rank = world.rank
@@ -79,6 +80,8 @@ __all__ = [
     "KVStore",
     "MismatchError",
     "PeerError",
+    "ResidualSet",
+    "SavedResiduals",
     "StateError",
     "TimeoutError",
     "TransportError",

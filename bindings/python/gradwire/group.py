@@ -223,7 +223,7 @@ class Group:
 
     def compression_state(self, names: Iterable[str] | None = None) -> CompressionState:
         """Copies of this rank's residuals, flat: all, or those of `names` that exist."""
-        return _as_numpy(self.native.compression_state(_name_list(names)))
+        return as_numpy(self.native.compression_state(name_list(names)))
 
     def load_compression_state(self, state: Mapping[str, Any]) -> None:
         """Replaces the residuals that `state` names with its float32 arrays; others are kept."""
@@ -231,14 +231,14 @@ class Group:
 
     def release_compression_state(self, names: Iterable[str] | None = None) -> None:
         """Frees all residuals, or those of `names`."""
-        self.native.release_compression_state(_name_list(names))
+        self.native.release_compression_state(name_list(names))
 
     def gather_compression_state(
-        self, names: Iterable[str] | None = None
+        self, names: Iterable[str] | None = None, *, root: int | None = None
     ) -> list[CompressionState]:
-        """Collective. Returns every rank's compression_state(names), on every rank."""
-        states = self.native.gather_compression_state(_name_list(names))
-        return [_as_numpy(state) for state in states]
+        """Collective. Every rank's compression_state(names): on all ranks, or on `root` alone."""
+        states = self.native.gather_compression_state(name_list(names), root)
+        return [as_numpy(state) for state in states]
 
     def load_gathered_compression_state(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Loads what gather_compression_state() returned.
@@ -262,11 +262,11 @@ def _handle(native: _core.Handle, tensor: _Array, out: _Array | None) -> Handle[
     return Handle((native,), lambda: out)
 
 
-def _name_list(names: Iterable[str] | None) -> list[str] | None:
+def name_list(names: Iterable[str] | None) -> list[str] | None:
     if names is None:
         return None
     return [names] if isinstance(names, str) else list(names)
 
 
-def _as_numpy(state: Mapping[str, Any]) -> CompressionState:
+def as_numpy(state: Mapping[str, Any]) -> CompressionState:
     return {name: arrays.wrap(residual) for name, residual in state.items()}

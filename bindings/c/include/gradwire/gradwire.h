@@ -221,6 +221,36 @@ gw_status gw_set_residual(gw_group* group, const char* name, const float* values
 /// Frees the residual of `name`, or all for null.
 gw_status gw_release_residual(gw_group* group, const char* name);
 
+// The residuals of one optimizer, which take effect with its steps: see gradwire/residuals.hpp.
+// Names here are without the set's prefix, and a null name means all.
+
+typedef struct gw_residual_set gw_residual_set;
+
+gw_status gw_residual_set_create(const gw_group* group, const char* kind, gw_residual_set** set);
+void gw_residual_set_destroy(gw_residual_set* set);
+/// What the names of the set's allreduces must start with. Valid as long as the set.
+const char* gw_residual_set_prefix(const gw_residual_set* set);
+gw_status gw_residual_set_commit(gw_residual_set* set);
+gw_status gw_residual_set_drop(gw_residual_set* set, const char* name);
+gw_status gw_residual_set_release(gw_residual_set* set, const char* name);
+
+typedef struct gw_saved_residual {
+  const char* name;
+  size_t count;
+  /// The residual of the rank that saved, and the sum of the other ranks'.
+  const float* own;
+  const float* others;
+} gw_saved_residual;
+
+/// `residual` is valid during the call.
+typedef void (*gw_residual_visitor)(const gw_saved_residual* residual, void* context);
+/// Not collective. Collects a whole checkpoint, and then calls `visit` with each residual in it.
+gw_status gw_residual_set_save(const gw_residual_set* set, gw_residual_visitor visit,
+                               void* context);
+/// Not collective. Replaces the set's residuals with those that `rank` of `size` ranks saved.
+gw_status gw_residual_set_load(gw_residual_set* set, int rank, int size,
+                               const gw_saved_residual* residuals, size_t count);
+
 #ifdef __cplusplus
 }
 #endif
