@@ -128,11 +128,19 @@ gw_status gw_store_set_gradient_compression(gw_store* store, const char* compres
 }
 
 gw_status gw_store_save(gw_store* store, const char* folder) {
-  return guarded([&] { kv(store).save(not_null(folder, "folder")); });
+  return gw_store_save_with(store, folder, /*overwrite=*/0);
 }
 
 gw_status gw_store_load(gw_store* store, const char* folder) {
-  return guarded([&] { kv(store).load(not_null(folder, "folder")); });
+  return gw_store_load_with(store, folder, /*strict=*/1);
+}
+
+gw_status gw_store_save_with(gw_store* store, const char* folder, int overwrite) {
+  return guarded([&] { kv(store).save(not_null(folder, "folder"), {overwrite != 0}); });
+}
+
+gw_status gw_store_load_with(gw_store* store, const char* folder, int strict) {
+  return guarded([&] { kv(store).load(not_null(folder, "folder"), {strict != 0}); });
 }
 
 gw_status gw_store_push(gw_store* store, const gw_access* accesses, size_t count,

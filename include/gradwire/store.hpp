@@ -67,6 +67,16 @@ struct TableOptions {
   DType dtype = DType::kFloat32;
 };
 
+struct SaveOptions {
+  /// Whether to replace a checkpoint that is damaged, is newer, or has keys that this store lacks.
+  bool overwrite = false;
+};
+
+struct LoadOptions {
+  /// Whether to refuse a checkpoint that lacks one of this store's keys.
+  bool strict = true;
+};
+
 struct AccessOptions {
   /// Higher goes first. One key's pushes and pulls keep their order whatever their priorities.
   int priority = 0;
@@ -166,9 +176,9 @@ class KVStore {
   double learning_rate(const Key& key);
 
   /// Collective, on a folder that all ranks share. The checkpoint there is replaced atomically.
-  void save(const std::string& folder);
-  /// Collective. Restores the optimizer and the checkpoint's keys, making those that are missing.
-  void load(const std::string& folder);
+  void save(const std::string& folder, SaveOptions options = {});
+  /// Collective. Restores the optimizer, the codecs and the saved keys, making those it must.
+  void load(const std::string& folder, LoadOptions options = {});
 
   /// Waits for this worker's operations, after which it holds no round up. Its shard serves until
   /// every worker has closed. Calling it again does nothing.

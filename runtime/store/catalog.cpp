@@ -76,13 +76,18 @@ Compression Catalog::compression(const KeyInfo& key) const {
   const std::lock_guard lock(mutex_);
   const auto own = compression_by_id_.find(key.id);
   if (own != compression_by_id_.end()) return own->second;
-  return key.table ? Compression{} : compression_;
+  return key.table ? Compression{} : compression_.value_or(Compression{});
 }
 
 bool Catalog::has_own_codec(const KeyInfo& key) const {
+  return chosen_compression(&key).value_or(Compression{}).enabled();
+}
+
+std::optional<Compression> Catalog::chosen_compression(const KeyInfo* key) const {
   const std::lock_guard lock(mutex_);
-  const auto own = compression_by_id_.find(key.id);
-  return own != compression_by_id_.end() && own->second.enabled();
+  if (key == nullptr) return compression_;
+  const auto own = compression_by_id_.find(key->id);
+  return own == compression_by_id_.end() ? std::nullopt : std::optional(own->second);
 }
 
 void Catalog::set_compression(const Compression& compression,

@@ -40,6 +40,8 @@ class Catalog {
   [[nodiscard]] Compression compression(const KeyInfo& key) const;
   /// Whether a codec was chosen for this key by name.
   [[nodiscard]] bool has_own_codec(const KeyInfo& key) const;
+  /// What set_compression has been given for this key by name, or with null for all keys.
+  [[nodiscard]] std::optional<Compression> chosen_compression(const KeyInfo* key) const;
   void set_compression(const Compression& compression,
                        const std::optional<std::vector<KeyPointer>>& keys);
 
@@ -53,7 +55,7 @@ class Catalog {
   /// Of dense keys, on each shard.
   std::vector<std::size_t> elements_;
   std::optional<Optimizer> optimizer_;
-  Compression compression_;
+  std::optional<Compression> compression_;
   std::map<std::size_t, Compression> compression_by_id_;
 };
 

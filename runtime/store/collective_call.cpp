@@ -14,6 +14,7 @@ namespace {
 constexpr char kCall = 'c';
 constexpr char kResult = 'r';
 constexpr char kCheckpointFailure = 'k';
+constexpr char kMismatch = 'm';
 constexpr char kOtherFailure = 'e';
 
 /// "rank 0 <verb> a; ranks 1-2 <verb> b".
@@ -83,6 +84,8 @@ std::vector<std::string> CollectiveCall::gather(const std::function<std::string(
     word = kResult + work();
   } catch (const CheckpointError& error) {
     word = kCheckpointFailure + std::string(error.what());
+  } catch (const MismatchError& error) {
+    word = kMismatch + std::string(error.what());
   } catch (const std::bad_alloc&) {
     word = kOtherFailure + std::string("there is not enough memory");
   } catch (const InvalidArgument& error) {
@@ -97,6 +100,7 @@ std::vector<std::string> CollectiveCall::gather(const std::function<std::string(
     const auto message =
         fmt::format("the store's {} failed on rank {}: {}", name_, rank, words[rank]);
     if (outcome == kCheckpointFailure) throw CheckpointError(message);
+    if (outcome == kMismatch) throw MismatchError(message);
     throw InvalidArgument(message);
   }
   return words;

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <map>
 #include <set>
 
 #include "runtime/store/checkpoint/reader.hpp"
@@ -24,6 +25,9 @@ constexpr auto kMustBeWhole = CollectiveCall::Rounds::kMustBeWhole;
 
 std::string quoted(const std::string& folder) {
   if (folder.empty()) throw InvalidArgument("a checkpoint needs the name of a folder");
+  if (folder.find('\0') != std::string::npos) {
+    throw InvalidArgument("the name of a checkpoint's folder cannot hold a NUL");
+  }
   return "'" + folder + "'";
 }
 
@@ -76,25 +80,67 @@ std::vector<KeySnapshot> holdings_for(const Manifest& manifest, const store::Cli
   return keys;
 }
 
+void require_every_key(const Manifest& manifest, const std::vector<KeyDescription>& keys,
+                       const std::string& folder) {
+  const std::string missing = store::name_unmatched(keys, manifest.descriptions());
+  if (missing.empty()) return;
+  const std::string instead = store::name_unmatched(manifest.descriptions(), keys);
+  throw CheckpointError(fmt::format(
+      "the checkpoint in {} lacks the store's {}{}: give the keys the names that were saved, or "
+      "turn strict off to leave them as they are",
+      folder, missing, instead.empty() ? "" : ", and has " + instead));
+}
+
+/// A choice that the saving store never made leaves this store's own in force.
+void restore_codecs(const Manifest& manifest, store::Catalog& catalog) {
+  std::map<Key, Compression> by_name;
+  for (const KeyPointer& key : catalog.keys()) {
+    if (const auto own = catalog.chosen_compression(key.get())) by_name.emplace(key->key, *own);
+  }
+  for (const store::SavedKey& saved : manifest.keys) {
+    if (manifest.compression) by_name.erase(saved.description.key);
+    if (saved.compression) by_name.insert_or_assign(saved.description.key, *saved.compression);
+  }
+  if (manifest.compression) catalog.set_compression(*manifest.compression, std::nullopt);
+  for (const auto& [key, codec] : by_name)
+    catalog.set_compression(codec, std::vector{catalog.at(key)});
+}
+
 }  // namespace
 
-void KVStore::save(const std::string& folder) {
+void KVStore::save(const std::string& folder, SaveOptions options) {
   CollectiveCall call(*client_, "save");
-  call.agree_and_settle(quoted(folder), kMustBeWhole);
+  call.agree_and_settle(fmt::format("{}, overwrite={}", quoted(folder), options.overwrite),
+                        kMustBeWhole);
+  // A checkpoint would pass for whole, though it lacks a round whose loss nobody has been told of.
+  call.together([&] {
+    std::exception_ptr error;
+    client_->with_service(
+        [&](StoreService& service) { error = service.worker().take_unreported_error(); });
+    if (error) std::rethrow_exception(error);
+  });
   const bool leads = client_->rank == 0;
 
-  Manifest manifest{.optimizer = client_->catalog.optimizer()};
+  Manifest manifest{.optimizer = client_->catalog.optimizer(),
+                    .compression = client_->catalog.chosen_compression(nullptr)};
   std::vector<KeySnapshot> keys;
   for (Holding& holding : call.holdings()) {
     const store::KeyInfo& key = *holding.info;
-    manifest.keys.push_back({key, holding.multipliers, {}, saved_parts(key.layout)});
+    manifest.keys.push_back({key,
+                             holding.multipliers,
+                             {},
+                             saved_parts(key.layout),
+                             client_->catalog.chosen_compression(&key)});
     keys.push_back({std::move(holding)});
   }
   client_->with_service([&](StoreService& service) {
     for (KeySnapshot& key : keys) key.residual = service.worker().residual(key.holding.info->id);
   });
 
-  const auto begin = [&] { return std::to_string(leads ? store::begin_checkpoint(folder) : 0); };
+  const auto begin = [&] {
+    return std::to_string(
+        leads ? store::begin_checkpoint(folder, manifest.descriptions(), options.overwrite) : 0);
+  };
   manifest.generation = std::stoll(call.gather(begin).front());
   std::vector<std::string> reports;
   try {
@@ -113,9 +159,9 @@ void KVStore::save(const std::string& folder) {
   });
 }
 
-void KVStore::load(const std::string& folder) {
+void KVStore::load(const std::string& folder, LoadOptions options) {
   CollectiveCall call(*client_, "load");
-  call.agree_and_settle(quoted(folder), kMustBeWhole);
+  call.agree_and_settle(fmt::format("{}, strict={}", quoted(folder), options.strict), kMustBeWhole);
 
   const std::optional<Optimizer> previous = client_->catalog.optimizer();
   std::optional<Optimizer> optimizer;
@@ -128,6 +174,7 @@ void KVStore::load(const std::string& folder) {
     if (optimizer) client_->require_supported(*optimizer);
     for (Holding& holding : holdings) holding.allocate_state(optimizer);
     loaded = holdings_for(manifest, *client_, holdings);
+    if (options.strict) require_every_key(manifest, keys(), folder);
     for (KeySnapshot& key : loaded) key.holding.allocate_state(optimizer);
     reader->verify();
     store::Fingerprint version;
@@ -168,6 +215,7 @@ void KVStore::load(const std::string& folder) {
   for (const KeySnapshot& key : loaded) {
     if (key.holding.info->id >= old_keys) client_->catalog.add(key.holding.info);
   }
+  restore_codecs(reader.value().manifest(), client_->catalog);
 }
 
 }  // namespace gradwire

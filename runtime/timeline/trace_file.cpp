@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <system_error>
 #include <utility>
@@ -51,9 +52,29 @@ std::string to_json(const std::vector<TraceFile::Batch>& batches) {
   return json;
 }
 
+/// A job that is started again must not cut the trace which shows why it failed.
+void move_earlier_trace_aside(const std::filesystem::path& path) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  const fs::path file = fs::canonical(path, error);
+  if (error || !fs::is_regular_file(file, error) || fs::is_empty(file, error)) return;
+  fs::path aside = file;
+  for (int number = 1; fs::exists(aside, error); ++number) {
+    aside.replace_filename(
+        fmt::format("{}.{}{}", file.stem().string(), number, file.extension().string()));
+  }
+  if (!error) fs::rename(file, aside, error);
+  if (error) {
+    throw InvalidArgument(fmt::format("cannot move the earlier timeline '{}' aside: {}",
+                                      path.string(), error.message()));
+  }
+}
+
 }  // namespace
 
-TraceFile::TraceFile(const std::string& path, int ranks) : file_(path, std::ios::binary) {
+TraceFile::TraceFile(const std::string& path, int ranks) {
+  move_earlier_trace_aside(path);
+  file_.open(path, std::ios::binary);
   std::string json;
   for (int rank = 0; rank < ranks; ++rank) {
     json +=

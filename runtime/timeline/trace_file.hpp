@@ -33,7 +33,8 @@ class TraceFile {
     std::vector<Event> events{};
   };
 
-  /// Throws InvalidArgument if `path` cannot be written.
+  /// A trace.json that is there becomes trace.1.json, or the next that is free. Throws
+  /// InvalidArgument if `path` cannot be written.
   TraceFile(const std::string& path, int ranks);
 
   void add(Batch batch);

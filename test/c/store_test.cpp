@@ -75,10 +75,32 @@ TEST_F(Store, ACheckpointUndoesACompressedPush) {
   ASSERT_THAT(gw_store_push(store, &access, 1, nullptr), Succeeds());
   EXPECT_THAT(pull(kWeights), ElementsAre(10 - size, 20));
 
-  ASSERT_THAT(gw_store_load(store, folder.c_str()), Succeeds());
+  ASSERT_THAT(gw_store_init_rows(store, kSeven, 3, 1, GW_FLOAT32, "zeros", 0), Succeeds());
+  EXPECT_EQ(gw_store_load(store, folder.c_str()), GW_CHECKPOINT_ERROR);
+  ASSERT_THAT(gw_store_load_with(store, folder.c_str(), 0), Succeeds());
   EXPECT_THAT(pull(kWeights), ElementsAre(10, 20));
+
+  gw_store* other = nullptr;
+  ASSERT_THAT(gw_store_create(runtime, nullptr, &other), Succeeds());
+  EXPECT_EQ(gw_store_save(other, folder.c_str()), GW_CHECKPOINT_ERROR);
+  EXPECT_THAT(gw_store_save_with(other, folder.c_str(), 1), Succeeds());
+  gw_store_destroy(other);
   ASSERT_THAT(gw_barrier(world, nullptr), Succeeds());
   if (rank == 0) std::filesystem::remove_all(folder);
+}
+
+TEST_F(Store, AStoreAndASetOfResidualsMayOutliveTheirRuntime) {
+  gw_runtime* brief = nullptr;
+  ASSERT_THAT(gw_init(nullptr, &brief), Succeeds());
+  gw_store* late = nullptr;
+  gw_residual_set* set = nullptr;
+  ASSERT_THAT(gw_store_create(brief, nullptr, &late), Succeeds());
+  ASSERT_THAT(gw_residual_set_create(gw_world(brief), "late", &set), Succeeds());
+  gw_runtime_destroy(brief);
+  EXPECT_EQ(gw_store_set_optimizer(late, R"({"type": "sgd"})"), GW_STATE_ERROR);
+  EXPECT_EQ(gw_residual_set_commit(set), GW_STATE_ERROR);
+  gw_store_destroy(late);
+  gw_residual_set_destroy(set);
 }
 
 TEST_F(Store, RowsArePushedAndPulledSortedAndUnique) {

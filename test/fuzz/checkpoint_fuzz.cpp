@@ -42,7 +42,7 @@ void write_file(const fs::path& path, const std::string& text) {
 void damage_tree(Json& json, Mutator& mutator) {
   static const Json kValues = Json::parse(R"([0, 1, 2, 3, 7, 64, -1, 0.5, 1e308, 2147483648,
       4294967297, 72057594037927936, 1152921504606846976, 18446744073709551615, true, false, null,
-      "", "w", "float16", "float64", "int8", "bool", "F64", "sgd", [], [0], [0, 4], [4, 0], {}])");
+      "", "w", "float16", "float64", "int8", "bool", "F64", "sgd", "2bit", [], [0], [0, 4], [4, 0], {}])");
   if (!json.is_structured() || json.empty()) {
     json = mutator.pick(kValues);
     return;
@@ -82,7 +82,7 @@ class CheckpointFuzz : public testing::Test {
                                            {7, DType::kInt32, {}},
                                            {"empty", DType::kFloat64, {0, 4}},
                                            {"table", DType::kFloat32, {7, 3}, true}};
-    Manifest manifest{.generation = begin_checkpoint(folder_),
+    Manifest manifest{.generation = begin_checkpoint(folder_, keys, false),
                       .optimizer = resolve({.kind = OptimizerKind::kAdam})};
     for (int rank = 0; rank < kSavedRanks; ++rank) {
       std::vector<KeySnapshot> held = holdings_for(keys, rank, kSavedRanks, manifest.optimizer);
@@ -94,6 +94,7 @@ class CheckpointFuzz : public testing::Test {
     for (const KeyPointer& key : Catalog(kSavedRanks, 64).place(keys)) {
       manifest.keys.push_back({*key, {}, {9, 0, 9}, saved_parts(key->layout)});
     }
+    manifest.compression = manifest.keys[0].compression = Compression::parse("topk:0.5");
     manifest_ = Json::parse(format_manifest(manifest));
   }
   ~CheckpointFuzz() override { fs::remove_all(folder_); }

@@ -260,10 +260,10 @@ def test_training_resumes_with_the_same_bits(kv, folder, fresh):
     prepare(kv)
     train(kv, range(2))
     kv.set_learning_rate(0.05)
+    kv.set_gradient_compression("topk:0.4", keys=[1])
     kv.save(folder / "new" / "checkpoint")
     expected = train(kv, range(2, 4))
     with gw.KVStore() as other:
-        other.set_gradient_compression("2bit:0.5")
         resumed = other if fresh else kv
         resumed.load(folder / "new" / "checkpoint")
         for value, wanted in zip(train(resumed, range(2, 4)), expected, strict=True):
@@ -319,6 +319,72 @@ def test_a_checkpoint_that_does_not_fit_or_is_damaged_changes_nothing(kv, folder
     with pytest.raises(gw.CheckpointError, match=f"{last.name} is corrupt"):
         kv.load(folder)
     assert_array_equal(kv.pull("w"), trained[0])
+
+
+def contents(folder):
+    gw.barrier()
+    found = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    gw.barrier()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("held", "complaint"),
+    [
+        ("another key", "'w'"),
+        ("another shape", "'w'"),
+        ("a newer format", "version 99"),
+        ("a damaged manifest", "corrupt"),
+    ],
+)
+def test_a_save_replaces_what_it_would_lose_only_when_told_to(kv, folder, held, complaint):
+    kv.init("w", data(3, 0))
+    kv.save(folder)
+    manifest = folder / "manifest.json"
+    if gw.rank() == 0 and held == "a newer format":
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
+    if gw.rank() == 0 and held == "a damaged manifest":
+        manifest.write_text(manifest.read_text()[:-9])
+    before = contents(folder)
+    with gw.KVStore() as other:
+        other.init("v" if held == "another key" else "w", data(3 + (held == "another shape"), 1))
+        with pytest.raises(gw.CheckpointError, match=f"{complaint}.*overwrite"):
+            other.save(folder)
+        assert contents(folder) == before
+        other.save(folder, overwrite=True)
+        other.init("more", data(1, 0))
+        other.save(folder)
+        other.load(folder)
+
+
+def test_a_load_that_would_leave_keys_as_they_are_names_them(kv, folder):
+    kv.init("old.w", data(3, 0))
+    kv.save(folder)
+    with gw.KVStore() as other:
+        other.init("new.w", data(3, 1))
+        with pytest.raises(gw.CheckpointError, match=r"lacks .*'new\.w', and has 'old\.w'"):
+            other.load(folder)
+        assert list(other.keys()) == ["new.w"]
+        other.load(folder, strict=False)
+        assert_array_equal(other.pull(["old.w", "new.w"]), [data(3, 0), data(3, 1)])
+
+
+def test_a_folder_with_a_nul_in_its_name_is_refused(kv, folder):
+    with pytest.raises(gw.InvalidArgument, match="NUL"):
+        kv.save(f"{folder}/x\0y")
+    assert contents(folder) == {}
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_a_save_after_a_dropped_round_raises_its_error_once(kv, folder):
+    kv.init(["a", "b"], [np.zeros(1, np.float32)] * 2)
+    kv.set_optimizer("sgd", lr=1, clip_norm=1)
+    for keys in [["a", "b"]] if gw.rank() == 0 else [["a"], ["b"]]:
+        kv.push(keys, [np.ones(1, np.float32)] * len(keys))
+    with pytest.raises(gw.MismatchError, match="was dropped"):
+        kv.save(folder)
+    assert contents(folder) == {}
+    kv.save(folder)
 
 
 @pytest.mark.usefixtures("several_ranks")

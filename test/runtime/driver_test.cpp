@@ -104,11 +104,11 @@ TEST(Driver, AStoreGroupsAndATimelineComeAndGoBesideOtherThreadsWork) {
         group.barrier();
         runtime.remove_group(group);
         runtime.stop_timeline();
+        std::filesystem::remove(trace);
       }
     }
   });
   EXPECT_EQ(store.keys().size(), 12);
-  std::filesystem::remove(trace);
 }
 
 TEST(Driver, ShutdownAmongBusyThreadsEndsEveryOperation) {

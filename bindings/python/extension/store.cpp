@@ -101,8 +101,18 @@ void bind_collective_calls(nb::class_<KVStore>& store) {
                                           keys ? std::optional(to_keys(*keys)) : std::nullopt);
           },
           nb::arg(), nb::arg().none(), WithoutGil())
-      .def("save", &KVStore::save, WithoutGil())
-      .def("load", &KVStore::load, WithoutGil());
+      .def(
+          "save",
+          [](KVStore& self, const std::string& folder, bool overwrite) {
+            self.save(folder, {overwrite});
+          },
+          WithoutGil())
+      .def(
+          "load",
+          [](KVStore& self, const std::string& folder, bool strict) {
+            self.load(folder, {strict});
+          },
+          WithoutGil());
 }
 
 }  // namespace

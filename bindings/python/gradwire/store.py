@@ -229,13 +229,19 @@ class KVStore:
         """The rate of the key's next update. Like a pull, it follows this worker's pushes."""
         return self.native.learning_rate(_key(key))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Replaces the checkpoint in a folder that all ranks share, atomically."""
-        self.native.save(os.fspath(folder))
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Replaces the checkpoint in a folder that all ranks share, atomically.
 
-    def load(self, folder: str | os.PathLike[str]) -> None:
-        """Restores the optimizer and the saved keys, on any number of ranks."""
-        self.native.load(os.fspath(folder))
+        One that is damaged, is newer, or has keys that this store lacks needs `overwrite`.
+        """
+        self.native.save(os.fspath(folder), bool(overwrite))
+
+    def load(self, folder: str | os.PathLike[str], strict: bool = True) -> None:
+        """Restores the optimizer, the codecs and the saved keys, on any number of ranks.
+
+        If `strict`, it refuses a checkpoint that lacks one of this store's keys.
+        """
+        self.native.load(os.fspath(folder), bool(strict))
         for reference in self._after_load:
             if (method := reference()) is not None:
                 method()

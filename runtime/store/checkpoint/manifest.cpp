@@ -1,6 +1,7 @@
 #include "runtime/store/checkpoint/manifest.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -39,6 +40,16 @@ std::int64_t read_count(const Json& json) {
   return json.get<std::int64_t>();
 }
 
+Json write_codec(const std::optional<Compression>& compression) {
+  return compression ? Json(to_string(*compression)) : Json();
+}
+
+std::optional<Compression> read_codec(const Json& owner) {
+  const Json codec = owner.value("compression", Json());
+  if (codec.is_null()) return std::nullopt;
+  return Compression::parse(codec.get<std::string>());
+}
+
 Json write_key(const SavedKey& key) {
   const KeyDescription& description = key.description;
   Json json{{"key", std::visit([](const auto& name) { return Json(name); }, description.key.name)},
@@ -47,6 +58,7 @@ Json write_key(const SavedKey& key) {
             {"table", description.table},
             {"lr_multiplier", key.multipliers.lr},
             {"weight_decay_multiplier", key.multipliers.weight_decay},
+            {"compression", write_codec(key.compression)},
             {"rounds", key.progress.rounds},
             {"pushes", key.progress.pushes},
             {"updates", key.progress.updates}};
@@ -91,6 +103,11 @@ SavedKey read_key(const Json& json, int shards) {
   require_non_negative("weight_decay_multiplier", key.multipliers.weight_decay);
   key.progress = {read_count(json.at("rounds")), read_count(json.at("pushes")),
                   read_count(json.at("updates"))};
+  key.compression = read_codec(json);
+  const DType dtype = key.description.dtype;
+  require(!key.compression || !key.compression->enabled() ||
+              (!key.description.table && (dtype == DType::kFloat32 || is_half(dtype))),
+          "a key has a codec that cannot carry it");
   if (key.description.table) {
     require(shape.size() == 2, "a table does not have two dimensions");
     key.parts = saved_parts(Layout::table(shape[0], shape[1], shards));
@@ -101,7 +118,8 @@ SavedKey read_key(const Json& json, int shards) {
 }
 
 Manifest read_manifest(const Json& json) {
-  Manifest manifest{.generation = read_count(json.at("generation"))};
+  Manifest manifest{.generation = read_count(json.at("generation")),
+                    .compression = read_codec(json)};
   for (const Json& shard : json.at("shards")) {
     manifest.shards.push_back({static_cast<std::uint64_t>(read_count(shard.at("bytes"))),
                                static_cast<std::uint32_t>(read_count(shard.at("crc32")))});
@@ -133,11 +151,33 @@ std::vector<SavedPart> saved_parts(const Layout& layout) {
   return parts;
 }
 
+std::vector<KeyDescription> Manifest::descriptions() const {
+  std::vector<KeyDescription> all;
+  all.reserve(keys.size());
+  for (const SavedKey& key : keys) all.push_back(key.description);
+  return all;
+}
+
+std::string name_unmatched(const std::vector<KeyDescription>& keys,
+                           const std::vector<KeyDescription>& others) {
+  constexpr std::size_t kMostNamed = 5;
+  std::set<std::pair<Key, std::string>> known;
+  for (const KeyDescription& other : others) known.emplace(other.key, describe(other));
+  std::vector<std::string> names;
+  for (const KeyDescription& key : keys) {
+    if (!known.contains({key.key, describe(key)})) names.push_back(to_string(key.key));
+  }
+  if (names.size() <= kMostNamed) return fmt::format("{}", fmt::join(names, ", "));
+  return fmt::format("{} and {} more", fmt::join(std::span(names).first(kMostNamed), ", "),
+                     names.size() - kMostNamed);
+}
+
 std::string format_manifest(const Manifest& manifest) {
   Json json{{"format", kFormat},
             {"version", kCheckpointVersion},
             {"generation", manifest.generation},
             {"optimizer", nullptr},
+            {"compression", write_codec(manifest.compression)},
             {"keys", Json::array()}};
   for (const Fingerprint& shard : manifest.shards) {
     json["shards"].push_back({{"bytes", shard.bytes}, {"crc32", shard.crc32}});

@@ -13,7 +13,8 @@
 
 namespace gradwire::store {
 
-inline constexpr std::int64_t kCheckpointVersion = 1;
+/// Version 1 lacks the codecs.
+inline constexpr std::int64_t kCheckpointVersion = 2;
 
 struct SavedPart {
   int shard = 0;
@@ -26,6 +27,8 @@ struct SavedKey {
   Progress progress{};
   /// Together they hold every unit once.
   std::vector<SavedPart> parts{};
+  /// The codec that was chosen for this key by name.
+  std::optional<Compression> compression{};
 };
 
 /// The parts of a key with this layout.
@@ -38,12 +41,21 @@ struct Manifest {
   std::vector<Fingerprint> shards{};
   std::optional<Optimizer> optimizer{};
   std::vector<SavedKey> keys{};
+  /// The codec that was chosen for all keys.
+  std::optional<Compression> compression{};
+
+  [[nodiscard]] std::vector<KeyDescription> descriptions() const;
 };
 
 std::string format_manifest(const Manifest& manifest);
 
 /// Throws CheckpointError, which names `path`, for text that is damaged, newer or inconsistent.
 Manifest parse_manifest(std::string_view text, const std::filesystem::path& path);
+
+/// Those of `keys` that `others` lack, or have in another type or shape, as "'a', 'b' and 3 more".
+/// Empty if there are none.
+std::string name_unmatched(const std::vector<KeyDescription>& keys,
+                           const std::vector<KeyDescription>& others);
 
 /// Whether `text` is JSON that some other program wrote.
 bool is_foreign_manifest(std::string_view text);

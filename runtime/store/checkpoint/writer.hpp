@@ -28,8 +28,11 @@ struct KeySnapshot {
   std::optional<TensorView> residual{};
 };
 
-/// On one rank: makes the folders, and returns the new generation.
-std::int64_t begin_checkpoint(const std::filesystem::path& folder);
+/// On one rank: clears away unfinished saves, makes the folders, and returns the new generation.
+/// Unless told to `overwrite`, it refuses to replace a checkpoint that it cannot read, or that has
+/// anything but `keys`, and then touches nothing.
+std::int64_t begin_checkpoint(const std::filesystem::path& folder,
+                              const std::vector<KeyDescription>& keys, bool overwrite);
 
 /// On every rank.
 Fingerprint write_shard(const std::filesystem::path& file, std::span<const KeySnapshot> keys,

@@ -67,6 +67,8 @@ class Worker {
   /// failed push that no pull has reported.
   void settle(std::optional<std::vector<std::uint64_t>> counts,
               std::shared_ptr<Completion> completion);
+  /// The error of a failed push that no pull has reported, which then none will.
+  std::exception_ptr take_unreported_error();
 
   void on_applied(Ticket ticket);
   void on_failed(WireReader& reader);
@@ -137,7 +139,6 @@ class Worker {
   [[nodiscard]] bool has_failed(const Live& live) const;
   bool step_device_legs();
   void finish(Live& live);
-  std::exception_ptr take_unreported_error();
   void announce(const Standing& standing);
   [[nodiscard]] bool holds_up_settling(const Live& live) const;
   Live& find(Ticket ticket);

@@ -1,6 +1,8 @@
 // The checkpoint's files, written and read for all ranks by one process.
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -9,6 +11,34 @@
 #include "runtime/store/checkpoint/reader.hpp"
 #include "runtime/store/checkpoint/safetensors.hpp"
 #include "runtime/store/model/optimizer.hpp"
+
+// This program's calls to these three act out what an NFS client can do.
+namespace {
+enum class Rename : std::uint8_t { kWorks, kWorksButReportsAnError, kFails };
+Rename next_rename = Rename::kWorks;
+std::string missing_folder;
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's names are reserved
+extern "C" int rename(const char* from, const char* to) noexcept {
+  const Rename how = std::exchange(next_rename, Rename::kWorks);
+  const int result = how == Rename::kFails ? -1 : renameat(AT_FDCWD, from, AT_FDCWD, to);
+  if (how == Rename::kWorks) return result;
+  errno = EIO;
+  return -1;
+}
+
+extern "C" int stat(const char* path, struct stat* status) noexcept {
+  if (missing_folder != path) return fstatat(AT_FDCWD, path, status, 0);
+  errno = ENOENT;
+  return -1;
+}
+
+extern "C" int mkdir(const char* path, mode_t mode) noexcept {
+  if (missing_folder == path) missing_folder.clear();
+  return mkdirat(AT_FDCWD, path, mode);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace gradwire::store {
 namespace {
@@ -56,7 +86,13 @@ class Checkpoint : public testing::Test {
   ~Checkpoint() override { fs::remove_all(folder_); }
 
   Manifest write_shards(int ranks, int version) {
-    Manifest manifest{.generation = begin_checkpoint(folder_), .optimizer = kAdam};
+    Manifest manifest{.optimizer = kAdam};
+    for (const KeySnapshot& key : empty_keys(0, ranks)) {
+      const KeyInfo& info = *key.holding.info;
+      manifest.keys.push_back({info, {0.5, 0}, {9, 0, 4}, saved_parts(info.layout)});
+    }
+    manifest.generation = begin_checkpoint(folder_, manifest.descriptions(), false);
+    missing_folder = std::exchange(stale_folder_, {});
     for (int rank = 0; rank < ranks; ++rank) {
       std::vector<KeySnapshot> keys = empty_keys(rank, ranks);
       for_each_element(keys, rank, version, [](float& element, float value) { element = value; });
@@ -64,10 +100,6 @@ class Checkpoint : public testing::Test {
       keys[1].residual->values<float>()[0] = static_cast<float>(12 * (rank + 1));
       manifest.shards.push_back(
           write_shard(shard_path(folder_, manifest.generation, rank), keys, kAdam));
-    }
-    for (const KeySnapshot& key : empty_keys(0, ranks)) {
-      const KeyInfo& info = *key.holding.info;
-      manifest.keys.push_back({info, {0.5, 0}, {9, 0, 4}, saved_parts(info.layout)});
     }
     return manifest;
   }
@@ -106,6 +138,8 @@ class Checkpoint : public testing::Test {
   }
 
   fs::path folder_ = fs::path(testing::TempDir()) / ("gradwire-store-" + std::to_string(getpid()));
+  /// What the ranks that write the next shards take to be missing.
+  std::string stale_folder_;
 };
 
 TEST_F(Checkpoint, LoadsOnAnyNumberOfRanks) {
@@ -135,6 +169,36 @@ TEST_F(Checkpoint, AnUnfinishedSaveLeavesThePreviousOneAndIsClearedByTheNext) {
   EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 2);
 }
 
+TEST_F(Checkpoint, UnfinishedSavesGiveUpTheirRoomBeforeTheNextOneWrites) {
+  save(2, 1);
+  for (int killed = 0; killed < 3; ++killed) write_shards(2, 2);
+  const std::vector<fs::path> left(fs::directory_iterator(folder_), {});
+  EXPECT_THAT(left, testing::UnorderedElementsAre(manifest_path(folder_), folder_ / "generation-1",
+                                                  folder_ / "generation-4"));
+  expect_loads(2, 1);
+}
+
+TEST_F(Checkpoint, ARenameThatReportsAnErrorLeavesAWholeCheckpoint) {
+  save(2, 1);
+  next_rename = Rename::kFails;
+  EXPECT_THROW(save(2, 2), CheckpointError);
+  expect_loads(2, 1);
+  next_rename = Rename::kWorksButReportsAnError;
+  save(2, 3);
+  EXPECT_EQ(next_rename, Rename::kWorks);
+  expect_loads(2, 3);
+}
+
+TEST_F(Checkpoint, AHostThatRemembersTheFolderAsMissingStillSaves) {
+  stale_folder_ = shard_path(folder_, 1, 0).parent_path();
+  save(2, 1);
+  EXPECT_EQ(missing_folder, "");
+  expect_loads(2, 1);
+  EXPECT_THAT([&] { write_shard(shard_path(folder_, 9, 0), {}, kAdam); },
+              ThrowsMessage<CheckpointError>(HasSubstr("a folder that all ranks share")));
+  EXPECT_FALSE(fs::exists(folder_ / "generation-9"));
+}
+
 TEST_F(Checkpoint, SavingSparesOtherProgramsFiles) {
   save(1, 0);
   const fs::path notes = shard_path(folder_, 1, 0).replace_filename("notes.txt");
@@ -161,7 +225,7 @@ TEST_F(Checkpoint, ADamagedOrNewerManifestIsRefusedByName) {
   save(1, 0);
   edit_manifest("\"rounds\": 9", "\"rounds\": 8");
   expect_refused("manifest.json", "checksum");
-  edit_manifest("\"version\": 1", "\"version\": 2");
+  edit_manifest("\"version\": 2", "\"version\": 3");
   expect_refused("manifest.json", "newer");
   fs::resize_file(manifest_path(folder_), 200);
   expect_refused("manifest.json", "truncated");

@@ -48,8 +48,13 @@ gw_status gw_store_set_learning_rate(gw_store* store, double lr);
 gw_status gw_store_set_multipliers(gw_store* store, gw_key key, double lr, double weight_decay);
 /// The codec of dense pushes, such as "2bit:0.5" or "none".
 gw_status gw_store_set_gradient_compression(gw_store* store, const char* compression);
+/// Refuses to replace a checkpoint that is damaged, is newer, or has keys that this store lacks.
 gw_status gw_store_save(gw_store* store, const char* folder);
+/// Refuses a checkpoint that lacks one of this store's keys.
 gw_status gw_store_load(gw_store* store, const char* folder);
+/// The same two, which with `overwrite` 1 and `strict` 0 do not refuse those.
+gw_status gw_store_save_with(gw_store* store, const char* folder, int overwrite);
+gw_status gw_store_load_with(gw_store* store, const char* folder, int strict);
 
 // Pushes and pulls
 
