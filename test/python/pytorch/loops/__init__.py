@@ -1,0 +1,1 @@
+"""A seeded property test: made-up training loops must equal a plain one-process reference."""
