@@ -166,7 +166,7 @@ def _calls_of(setup: Setup, round: Round) -> Iterator[Call]:
     part = round.part if round.part in setup.parts else None
     if round.change is not None:
         yield from _change(setup, round.change, part, round.batch)
-    # Under a scaler or a codec, what a step leaves in the gradients is not what a pass would add to.
+    # It is left open what a step leaves in the gradients under a scaler or a codec.
     if not round.keeps_gradients or setup.scaler or setup.compression:
         yield _call("zero_grad")
 
