@@ -90,6 +90,28 @@ TEST_F(GpuJob, ResidualsOnTheGpuAreSavedAndRestoredLikeTheHosts) {
   }
 }
 
+TEST_F(GpuJob, TentativeResidualsOnTheGpuFollowTheStepsLikeTheHosts) {
+  Runtime& runtime = start();
+  for (const char* spec : {"topk:0.1", "2bit:1"}) {
+    ResidualSet set(runtime, "test");
+    const auto reduce = [&](const TensorView& values, const std::string& name) {
+      return runtime.allreduce(
+          values, {.name = set.prefix() + name, .compression = Compression::parse(spec)});
+    };
+    for (int step = 0; step < 5; ++step) {
+      const TensorView values = gradient({20000}, step);
+      expect_same(reduce(trainer().compute(values), "gpu"), reduce(values, "host"));
+      if (step == 2) continue;
+      step == 1 ? set.drop() : set.commit();
+      const SavedResiduals saved = set.save();
+      EXPECT_EQ(saved.own.at("gpu"), saved.own.at("host"));
+      CompressionState others = saved.others.value();
+      EXPECT_EQ(others["gpu"], others["host"]);
+      if (step == 3) set.load(saved);
+    }
+  }
+}
+
 TEST_F(GpuJob, TheStoreGivesTheHostsResultsThroughEveryCodecAndACheckpoint) {
   Runtime& runtime = start();
   std::vector<std::int64_t> id{getpid()};
