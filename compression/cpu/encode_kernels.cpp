@@ -26,6 +26,13 @@ HWY_INLINE PlaneWord bits_of(hn::Mask<Floats> mask) {
   return word;
 }
 
+/// A plain store into a second array would first fetch the old contents, a third more traffic.
+/// Nothing reads the new residual before the next step, so it may as well pass the cache by.
+HWY_INLINE bool streams_residual(const Gradient& run) {
+  const auto [before, after] = run.residual;
+  return after != before && reinterpret_cast<std::uintptr_t>(after) % kCacheLineBytes == 0;
+}
+
 /// The processor's own prefetcher stops at the end of each page.
 HWY_INLINE void prefetch_word(const Gradient& run, std::size_t first) {
   constexpr std::size_t kAheadElements = 512;
@@ -35,7 +42,8 @@ HWY_INLINE void prefetch_word(const Gradient& run, std::size_t first) {
   for (std::size_t i = 0; i < kPlaneWordBits; i += kLineElements) {
     hwy::Prefetch(run.data + (first + i + kAheadElements) * element_bytes);
     if (before != nullptr) hwy::Prefetch(before + first + i + kAheadElements);
-    if (after != before && after != nullptr) hwy::Prefetch(after + first + i + kAheadElements);
+    if (after != before && !streams_residual(run))
+      hwy::Prefetch(after + first + i + kAheadElements);
   }
 }
 
@@ -50,7 +58,9 @@ struct Corrected {
 
   HWY_INLINE void keep(hn::Vec<Floats> unsent, const Gradient& run, std::size_t index) const {
     if (run.residual.after == nullptr) return;
-    hn::StoreU(hn::IfThenElse(finite, unsent, residual), kD, run.residual.after + index);
+    const auto kept = hn::IfThenElse(finite, unsent, residual);
+    if (streams_residual(run)) return hn::Stream(kept, kD, run.residual.after + index);
+    hn::StoreU(kept, kD, run.residual.after + index);
   }
 
   hn::Vec<Floats> residual;
@@ -89,6 +99,7 @@ void quantize_kernel(const Gradient run, float threshold, std::byte* planes) {
     store_at(planes, first / kPlaneWordBits, low);
     store_at(high_plane, first / kPlaneWordBits, high);
   }
+  if (streams_residual(run)) hwy::FlushStream();
 }
 
 /// Appends the positions of the set bits. A loop that ended with the last of them would be
@@ -151,6 +162,10 @@ void quantize_run(const Gradient& run, float threshold, std::byte* planes) {
 
 void pick(const Gradient& tile, std::uint32_t least_magnitude, Picked picked, Picks& picks) {
   HWY_DYNAMIC_DISPATCH(pick_kernel)(tile, least_magnitude, picked, picks);
+}
+
+void finish_picking(const Gradient& gradient) {
+  if (gradient.residual.after != gradient.residual.before) hwy::FlushStream();
 }
 
 }  // namespace gradwire

@@ -59,6 +59,8 @@ enum class Picked : bool { kCandidates, kSent };
 /// Finds the elements of `tile` whose magnitude_bits are `least_magnitude` or more, and updates
 /// the residual.
 void pick(const Gradient& tile, std::uint32_t least_magnitude, Picked picked, Picks& picks);
+/// Call it after the last tile: until then, another thread might not see all of the new residual.
+void finish_picking(const Gradient& gradient);
 
 /// Where a sum goes, and what happens to it on the way.
 struct Destination {

@@ -20,6 +20,7 @@ class ThresholdEncoder final : public Encoder {
   std::size_t encode(std::size_t offset, std::size_t count, Bytes block) override {
     SparseWriter writer(block, count);
     writer.append_large(part_of(gradient_, offset, count), least_magnitude_);
+    finish_picking(gradient_);
     return writer.finish();
   }
 

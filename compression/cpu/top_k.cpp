@@ -63,6 +63,7 @@ Entries scan(const Gradient& gradient, std::size_t k, std::uint32_t least_magnit
       most = 2 * entries.size();
     }
   }
+  finish_picking(gradient);
   if (entries.size() > k) keep_top(entries, k);
   return entries;
 }
