@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 from toy_training import (
+    LARGE,
+    Weights,
     adam,
     assert_close,
     assert_same_bits,
@@ -16,8 +18,10 @@ from toy_training import (
     loss_of,
     mlp,
     sgd,
+    take_step,
     train,
     trained_alone,
+    unit_sgd,
 )
 
 import gradwire as gw
@@ -108,9 +112,10 @@ def test_gradients_that_a_codec_cannot_take_are_refused_by_name():
     with pytest.raises(gw.InvalidArgument, match=r"'0.weight' is torch.float64"):
         distributed(mlp().double(), compression="2bit")
     table = nn.Embedding(10, 2, sparse=True)
-    distributed(table, compression="topk")
+    optimizer = distributed(table, compression="topk")
     with pytest.raises(gw.InvalidArgument, match=r"weight' cannot be compressed with topk"):
         table(torch.tensor([1])).sum().backward()
+    optimizer.zero_grad()
 
 
 def residuals_of(optimizer):
@@ -152,7 +157,7 @@ def test_residuals_restored_on_another_number_of_ranks_keep_their_sum():
     model = built(mlp)
     optimizer = distributed(model, compression="2bit:0.01")
     train(model, optimizer)
-    both, saved = hvd.allgather_object(residuals_of(optimizer)), optimizer.gather_state_dict()
+    both, saved = hvd.allgather_object(residuals_of(optimizer)), optimizer.state_dict()
 
     alone = hvd.add_process_set([1])
     if alone.included():
@@ -160,7 +165,7 @@ def test_residuals_restored_on_another_number_of_ranks_keep_their_sum():
         resumed.load_state_dict(saved)
         total = {name: both[0][name] + both[1][name] for name in both[0]}
         torch.testing.assert_close(residuals_of(resumed), total)
-        saved = resumed.gather_state_dict()
+        saved = resumed.state_dict()
     hvd.remove_process_set(alone)
 
     optimizer.load_state_dict(hvd.broadcast_object(saved, root_rank=1))
@@ -177,11 +182,90 @@ def test_residuals_never_pass_from_one_rank_to_another():
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)
     assert_same_bits(residuals_of(optimizer), mine)
 
-    state = hvd.broadcast_object(optimizer.state_dict())
-    if hvd.rank() == 1:
-        with pytest.warns(UserWarning, match="gather_state_dict"):
-            optimizer.load_state_dict(state)
-        assert residuals_of(optimizer) == {}
+
+def two_bit_start(overlap=False, **options):
+    model = Weights(4, LARGE)
+    return model, distributed(model, unit_sgd, overlap=overlap, compression="2bit:0.5", **options)
+
+
+@with_and_without_overlap
+@pytest.mark.parametrize("loaded_by", ["all", "rank 0"])
+def test_the_state_dict_of_rank_0_alone_is_a_whole_checkpoint(overlap, loaded_by):
+    model, optimizer = two_bit_start(overlap)
+    take_step(model, optimizer, 0.3 + hvd.rank() / 10)
+    saved = through_a_file(optimizer.state_dict()) if hvd.rank() == 0 else None
+    saved = hvd.broadcast_object(saved)
+
+    model, optimizer = two_bit_start(overlap)
+    if loaded_by == "all" or hvd.rank() == 0:
+        optimizer.load_state_dict(saved)
+    if loaded_by == "rank 0":
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    take_step(model, optimizer, 0.3 - hvd.rank() / 6)
+    assert model.values() == [-0.5, -0.5]
+
+
+def test_a_state_dict_of_a_later_format_is_refused():
+    _, optimizer = two_bit_start()
+    state = optimizer.state_dict()
+    state["gradwire_residuals"]["version"] += 1
+    with pytest.raises(gw.InvalidArgument, match=r"format 3.*upgrade"):
+        optimizer.load_state_dict(state)
+
+
+@with_and_without_overlap
+@pytest.mark.parametrize("through", ["optimizer", "model"])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_dropped_pass_leaves_no_residual(overlap, through, set_to_none):
+    model, optimizer = two_bit_start(overlap)
+    for gradient, is_dropped in [(0.3, False), (100, True), (0, False), (0.3, False), (0, False)]:
+        (optimizer if through == "optimizer" else model).zero_grad(set_to_none)
+        model(gradient).backward()
+        if not is_dropped:
+            optimizer.step()
+    assert model.values() == [-0.5, -0.5]
+
+
+@with_and_without_overlap
+def test_passes_that_add_up_keep_what_the_codec_held_back(overlap):
+    model, optimizer = two_bit_start(overlap)
+    model(0.3).backward()
+    model(0.3).backward()
+    optimizer.step()
+    assert model.values() == [-0.5, -0.5]
+
+
+@with_and_without_overlap
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips_leaves_no_residual(overlap, fused):
+    model, scaler = Weights(4, LARGE), new_scaler()
+    optimizer = distributed(
+        model, lambda p: torch.optim.SGD(p, lr=1, fused=fused),
+        overlap=overlap, compression="2bit:0.5", grad_scaler=scaler,
+    )  # fmt: skip
+    for step in range(3):
+        model.zero_grad()
+        poison = torch.inf if step == 0 and hvd.rank() == 1 else 0
+        scaler.scale(model(100 * (step == 0)) + poison * model.all[0][0]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert model.values() == [0, 0]
+
+
+def test_a_scaler_that_a_codec_was_not_told_of_is_an_error_at_the_first_step():
+    (model, optimizer), scaler = two_bit_start(), new_scaler()
+    scaler.scale(model(0.5)).backward()
+    with pytest.raises(gw.StateError, match="grad_scaler="):
+        scaler.step(optimizer)
+    assert model.values() == [0, 0]
+
+
+def test_a_replaced_parameter_starts_with_no_residual():
+    model, optimizer = two_bit_start()
+    take_step(model, optimizer, 0.3)
+    model.all[0] = optimizer.param_groups[0]["params"][0] = nn.Parameter(torch.zeros(6))
+    take_step(model, optimizer, 0.3)
+    assert model.values() == [0, -0.5]
 
 
 def test_a_residual_of_the_wrong_size_is_refused_and_nothing_changes():
@@ -264,23 +348,30 @@ def test_a_scaler_that_the_optimizer_was_not_told_of_still_skips_everywhere(make
 
 
 @with_and_without_overlap
-def test_unscaling_by_hand_follows_synchronize(overlap):
+@pytest.mark.parametrize("synchronize", [False, True])
+def test_unscaling_by_hand_sees_the_average(overlap, synchronize):
     model, scaler = built(mlp), new_scaler()
     expected = trained_alone(model)
     optimizer = distributed(model, overlap=overlap, grad_scaler=scaler)
     for step in range(4):
         optimizer.zero_grad()
         scaler.scale(loss_of(model, step)).backward()
-        optimizer.synchronize()
+        if synchronize:
+            optimizer.synchronize()
         scaler.unscale_(optimizer)
-        with optimizer.skip_synchronize():
-            scaler.step(optimizer)
+        scaler.step(optimizer)
         scaler.update()
     assert_close(model, expected)
 
     optimizer.zero_grad()
-    scaler.scale(loss_of(model, 0)).backward()
+    with optimizer.no_sync():
+        scaler.scale(loss_of(model, 0)).backward()
     scaler.unscale_(optimizer)
     with pytest.raises(gw.StateError, match=r"synchronize\(\) before scaler.unscale_"):
         scaler.step(optimizer)
-    optimizer.zero_grad()
+
+
+def test_a_scaler_keeps_the_overlap():
+    model, scaler = built(mlp), new_scaler()
+    train_scaled(model, distributed(model, overlap=True, grad_scaler=scaler), scaler, range(2))
+    assert type(model[2].weight) is not nn.Parameter

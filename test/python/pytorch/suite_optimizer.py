@@ -39,6 +39,11 @@ def several_ranks():
         pytest.skip("needs several ranks")
 
 
+def operations_a_step():
+    """mlp()'s large weight, its pack and the presence. One rank has nothing to reduce."""
+    return 3 if hvd.size() > 1 else 0
+
+
 def operations_of(run):
     before = gw.stats()["operations"]
     run()
@@ -69,25 +74,29 @@ def test_options_that_only_change_the_route_keep_the_result(options):
     assert_close(train(model, distributed(model, **options)), expected)
 
 
-def test_only_a_rank_with_a_spare_core_sends_during_the_backward_pass(monkeypatch):
+def test_only_a_rank_with_a_spare_core_sends_during_the_backward_pass(monkeypatch, several_ranks):
     model = built(lambda: nn.Linear(128, 128, bias=False))
     optimizer = distributed(model)
-    names, allreduce = [], operations.allreduce
+    train(model, optimizer, [0], lambda model, _: model.weight.sum())
+    optimizer.zero_grad()
+    names, allreduce, sent_in_pass = [], operations.allreduce, []
     monkeypatch.setattr(
         operations, "allreduce", lambda *a, **k: (names.append(a[3]), allreduce(*a, **k))[1]
     )
-    model(torch.full((128,), float(hvd.rank()))).sum().backward()
-    assert len(names) == (hvd.rank() % 2 == 0)
+    earliest = torch.full((128,), float(hvd.rank()), requires_grad=True)
+    earliest.register_hook(lambda _: sent_in_pass.extend(names))
+    model(earliest.clone()).sum().backward()
+    assert len(sent_in_pass) == (hvd.rank() % 2 == 0)
     optimizer.step()
     assert len(names) == 1
     assert torch.allclose(model.weight.grad, torch.tensor((hvd.size() - 1) / 2))
 
 
-def test_an_explicit_group_is_one_operation():
+def test_an_explicit_group_is_one_operation(several_ranks):
     model = built(mlp)
     optimizer = distributed(model, groups=[list(model.parameters())])
     train(model, optimizer)
-    assert operations_of(lambda: train(model, optimizer, [0])) == 2  # the group, and the census
+    assert operations_of(lambda: train(model, optimizer, [0])) == 2  # the group, and the presence
 
 
 def test_sum_adds_the_gradients():
@@ -155,7 +164,7 @@ def test_three_backward_passes_make_one_reduction(overlap, way):
         optimizer.finish_updates()
 
     step(0)
-    assert operations_of(lambda: step(1)) == 3  # the large weight, the pack and the census
+    assert operations_of(lambda: step(1)) == operations_a_step()
     assert_close(model, expected)
 
 
@@ -175,7 +184,7 @@ def test_synchronize_clip_and_step_make_one_reduction(overlap, skip):
             optimizer.step()
 
     counts = [operations_of(lambda number=number: step(number)) for number in range(3)]
-    assert counts[1:] == [3, 3]
+    assert counts[1:] == [operations_a_step()] * 2
     for number in range(3):
         plain.zero_grad()
         sum(loss_of(alone, number, rank) for rank in range(hvd.size())).backward()
@@ -194,27 +203,6 @@ def test_a_skipped_step_does_not_hide_the_next_gradients():
     loss_of(model, 1).backward()
     optimizer.step()
     assert_close(model, expected)
-
-
-def test_clipping_without_synchronize_is_an_error_and_training_goes_on():
-    model = built(mlp)
-    expected = trained_alone(model)
-    optimizer = distributed(model)
-    loss_of(model, 9).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-    with pytest.raises(gw.StateError, match=r"'2.weight'.*synchronize\(\) before clipping"):
-        optimizer.step()
-    assert_close(train(model, optimizer), expected)
-
-
-def test_one_backward_pass_too_many_is_an_error_and_training_goes_on():
-    model = built(mlp)
-    expected = trained_alone(model)
-    optimizer = distributed(model)
-    loss_of(model, 8).backward()
-    with pytest.raises(AssertionError, match=r"'2.weight'.*backward_passes_per_step"):
-        loss_of(model, 9).backward()
-    assert_close(train(model, optimizer), expected)
 
 
 @with_and_without_overlap

@@ -3,14 +3,19 @@
 import contextlib
 import copy
 import pickle
+import signal
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toy_training import (
+    LARGE,
+    Branches,
     Transformer,
+    Weights,
     adam,
+    assert_close,
     assert_same_bits,
     built,
     distributed,
@@ -18,7 +23,10 @@ from toy_training import (
     loss_of,
     mlp,
     sgd,
+    take_step,
     train,
+    trained_alone,
+    unit_sgd,
 )
 
 import gradwire as gw
@@ -38,8 +46,14 @@ OPTIMIZERS = {
 } | {
     "nesterov": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, nesterov=True, foreach=True),
     "fused": lambda p: torch.optim.AdamW(p, fused=True),
+    "fused SGD": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, fused=True),
+    "fused Adagrad": lambda p: torch.optim.Adagrad(p, fused=True),
     "tensor lr": lambda p: torch.optim.Adam(p, lr=torch.tensor(0.01), foreach=False),
 }
+
+
+def is_pending(parameter):
+    return type(parameter) is not nn.Parameter
 
 
 def assert_overlap_changes_nothing(factory, run, make=sgd, **options):
@@ -162,7 +176,36 @@ def test_compiled_models(how):
         with torch.jit.optimized_execution(False) if how == "script" else contextlib.nullcontext():
             train(forward, optimizer, range(3))
 
-    assert_overlap_changes_nothing(mlp, run)
+    torch.compiler.reset()
+    assert_overlap_changes_nothing(mlp, run, torch.optim.AdamW)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("what", ["blocks", "a function", "a function, from the third step"])
+def test_whole_graphs_are_compiled_once_and_hold_no_update(what):
+    def backend(graph, examples):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    def run(model, optimizer):
+        torch.compiler.reset()
+        graphs.clear()
+        if what == "blocks":
+            model[1].compile(backend=backend, fullgraph=True)
+            forward = model
+        else:
+            forward = torch.compile(lambda x: model(x), backend=backend, fullgraph=True)
+        if "third" in what:
+            train(model, optimizer, range(2))
+        train(forward, optimizer, range(4))
+        pending.append(is_pending(model[1].large.weight))
+        return torch.tensor(len(graphs))
+
+    graphs, pending = [], []
+    assert_overlap_changes_nothing(
+        lambda: nn.Sequential(nn.Linear(8, 8), Branches()), run, torch.optim.AdamW
+    )
+    assert len(graphs) == 1 and pending == [False, what == "blocks"]
 
 
 @pytest.mark.parametrize(
@@ -225,31 +268,232 @@ def test_priorities_follow_the_order_of_use(overlap, monkeypatch):
     assert priorities == {"first.weight": 0, "middle.weight": -1, "last.weight": -2}
 
 
-def test_an_optimizer_that_counts_its_steps_across_parameters_is_refused():
+def test_an_optimizer_that_counts_its_steps_is_not_split():
     class Counting(torch.optim.SGD):
         def step(self):
-            self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+            self.steps = getattr(self, "steps", 0) + 1
+            self.param_groups[0]["lr"] = 0.1 / self.steps
             super().step()
 
-    model = built(mlp)
-    optimizer = distributed(model, Counting, overlap=True)
-    train(model, optimizer, [0])
-    with pytest.raises(gw.StateError, match="keeps 'steps' across parameters"):
-        optimizer.finish_updates()
+    with pytest.warns(UserWarning, match="Counting.*updates_parameters_separately"):
+        assert_overlap_changes_nothing(mlp, train, Counting)
     with pytest.raises(gw.InvalidArgument, match="LBFGS"):
         distributed(mlp(), torch.optim.LBFGS, overlap=True)
 
 
-def test_a_use_that_cannot_be_seen_is_an_error():
-    model = built(mlp)
-    optimizer = distributed(model, overlap=True)
-    train(model, optimizer, [0])
-    with torch._C.DisableTorchFunctionSubclass():  # as in a C++ extension
-        loss = loss_of(model, 1)
-    optimizer.zero_grad()
-    with pytest.raises(gw.StateError, match="used before its update"):
-        loss.backward()
+def test_an_optimizer_of_the_scripts_own_overlaps_if_it_says_that_it_can():
+    class Signs(torch.optim.Optimizer):
+        updates_parameters_separately = True
+
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data -= 0.01 * parameter.grad.sign()
+
+    def run(model, optimizer):
+        train(model, optimizer)
+        pending.append(is_pending(model[2].weight))
+
+    pending = []
+    assert_overlap_changes_nothing(mlp, run, lambda parameters: Signs(parameters, {}))
+    assert pending == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*no overlap")
+def test_an_optimizer_that_steps_an_inner_one_updates_each_parameter_once():
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner = inner
+
+        param_groups = property(lambda self: self.inner.param_groups)
+        state = property(lambda self: self.inner.state)
+
+        def step(self):
+            self.inner.step()
+
+        def zero_grad(self):
+            self.inner.zero_grad()
+
+        def state_dict(self):
+            return self.inner.state_dict()
+
+        def load_state_dict(self, state):
+            self.inner.load_state_dict(state)
+
+    model = Weights(600_000, 600_000, 600_000)
+    optimizer = distributed(model, lambda p: Outer(unit_sgd(p)), overlap=True)
+    take_step(model, optimizer, 1)
+    assert model.values() == [-1, -1, -1]
+    optimizer.load_state_dict(optimizer.gather_state_dict())
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    take_step(model, optimizer, 1)
+    assert model.values() == [-2, -2, -2]
+
+
+def test_every_method_works_through_a_wrapper_like_lightnings():
+    class Forwarding:
+        def __init__(self, optimizer):
+            self.inner = optimizer
+            self.__class__ = type("Wrapper", (Forwarding, type(optimizer)), {})
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def step(self):
+            self.inner.step()
+
+    model = Weights(4, LARGE)
+    inner = distributed(model, unit_sgd, overlap=True, compression="2bit:0.5")
+    optimizer = Forwarding(inner)
+    optimizer.set_backward_passes_per_step(2)
+    with optimizer.no_sync():
+        model(0.3).backward()
+    optimizer.synchronize()
+    with optimizer.skip_synchronize():
+        optimizer.step()
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["lr"] = 2
+    optimizer.release_residuals()
+    optimizer.load_state_dict(saved)
+    take_step(model, optimizer, 0.3)
     optimizer.finish_updates()
+    assert optimizer.state is inner.state and inner.backward_passes_per_step == 2
+    assert model.values() == [-1, -1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_optimizer_whose_step_runs_collectives():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    hvd.init_process_group()
+    try:
+        results = []
+        for overlap in (False, True):
+            model = built(mlp)
+            sharded = distributed(
+                model, lambda p: ZeroRedundancyOptimizer(p, torch.optim.Adam), overlap=overlap
+            )
+            results.append(train(model, sharded).state_dict())
+        assert_same_bits(*results)
+        assert_close(model, trained_alone(built(mlp), torch.optim.Adam))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("alias", ["state_dict", "data", "numpy"])
+def test_an_earlier_alias_of_a_weight_sees_each_update(alias):
+    model = Weights(4, LARGE, LARGE)
+    kept = {
+        "state_dict": lambda: list(model.state_dict().values())[:2],
+        "data": lambda: [each.data for each in model.all[:2]],
+        "numpy": lambda: [each.detach().numpy() for each in model.all[:2]],
+    }[alias]()
+    optimizer = distributed(model, unit_sgd, overlap=True)
+    for step in (1, 2, 3):
+        take_step(model, optimizer, 1)
+        assert [float(each[0]) for each in kept] == [-step, -step]
+        assert is_pending(model.all[2])
+
+
+class Extension(nn.Linear):
+    def forward(self, x):
+        with torch._C.DisableTorchFunctionSubclass():  # as in a C++ extension
+            return super().forward(x)
+
+
+def test_a_module_may_hand_its_weights_to_an_extension():
+    assert_overlap_changes_nothing(
+        lambda: nn.Sequential(Extension(8, 900), Extension(900, 2)), train
+    )
+
+
+def test_a_use_that_no_module_covers_is_an_error_once():
+    def loss(model, step):
+        with torch._C.DisableTorchFunctionSubclass():
+            return model.all[0].sum()
+
+    model = Weights(LARGE)
+    optimizer = distributed(model, unit_sgd, overlap=True)
+    train(model, optimizer, [0], loss)
+    with pytest.raises(gw.StateError, match=r"'all.0' was used before its update.*view_as"):
+        train(model, optimizer, [1], loss)
+    train(model, optimizer, [1, 2], loss)
+    assert model.values() == [-3]
+
+
+@contextlib.contextmanager
+def rank_1_late_until_a_signal(handler):
+    """Rank 1 enters the block only once `handler` has started on rank 0, in a wait there."""
+
+    def handle(*_):
+        signal.signal(signal.SIGALRM, before)
+        started.append(gw.barrier_async())
+        handler()
+
+    started = []
+    if hvd.rank() == 1:
+        gw.barrier()
+        yield
+        return
+    before = signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    yield
+    started[0].wait()
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def until_done(call):
+    with contextlib.suppress(KeyboardInterrupt):
+        return call()
+    return call()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_interrupted_wait_loses_no_update(overlap):
+    model = Weights(4, LARGE)
+    optimizer = distributed(model, unit_sgd, overlap=overlap)
+    take_step(model, optimizer, 1)
+    with rank_1_late_until_a_signal(interrupt):
+        optimizer.zero_grad()
+        with contextlib.suppress(KeyboardInterrupt):
+            model(2 * hvd.rank()).backward()
+        until_done(optimizer.step)
+        until_done(lambda: model(1))
+    assert model.values() == [-2, -2]
+
+
+def test_a_signal_handler_in_a_wait_saves_a_whole_model():
+    model, saved = Weights(4, LARGE, LARGE), []
+    optimizer = distributed(model, unit_sgd, overlap=True)
+    take_step(model, optimizer, 1)
+    with rank_1_late_until_a_signal(lambda: saved.append(copy.deepcopy(model).values())):
+        take_step(model, optimizer, 1)
+        model(1)
+    assert saved == ([[-2, -2, -2]] if hvd.rank() == 0 else [])
+    assert model.values() == [-2, -2, -2]
+
+
+@pytest.mark.parametrize("trouble", ["signal", "exception"])
+def test_trouble_in_the_middle_of_an_update_neither_loses_nor_repeats_it(trouble):
+    class Troubled(torch.optim.Optimizer):
+        updates_parameters_separately = True
+
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter -= parameter.grad
+                if troubles:
+                    troubles.pop()()
+
+    troubles = [interrupt if trouble == "exception" else lambda: signal.raise_signal(signal.SIGINT)]
+    model = Weights(4, 4, 4)
+    optimizer = distributed(model, lambda parameters: Troubled(parameters, {}), overlap=True)
+    take_step(model, optimizer, 1)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.finish_updates()
+    assert model.values() == [-1, -1, -1]
 
 
 def test_a_use_finishes_what_has_arrived_and_waits_only_for_what_it_needs():
@@ -261,8 +505,8 @@ def test_a_use_finishes_what_has_arrived_and_waits_only_for_what_it_needs():
         for parameter in parameters:
             parameter.add_(1)
 
-    first_use = FirstUse(lambda parameter: parameter is early, finish)
-    first_use.watch([needed, late, early])
+    first_use = FirstUse(nn.Module(), lambda parameter: parameter is early, lambda _: None, finish)
+    first_use.watch([needed, late, early], lambda: None)
     assert needed.shape == (2,) and batches == []
     assert needed.sum() == 2 and needed.sum() == 2
     assert batches == [[id(early)], [id(needed)]]

@@ -8,6 +8,7 @@ from torch import nn
 import gradwire.torch as hvd
 
 BATCH = 4
+LARGE = 5000  # elements of a gradient that travels alone
 
 
 def seeded(seed):
@@ -54,6 +55,31 @@ class Transformer(nn.Module):
 
     def forward(self, x):
         return self.head(self.encoder(self.embedding((x.abs() * 30).long() % 100)))
+
+
+class Weights(nn.Module):
+    """Vectors of zeros. The gradient of `model(g)` is g in every element."""
+
+    def __init__(self, *sizes):
+        super().__init__()
+        self.all = nn.ParameterList(torch.zeros(size) for size in sizes)
+
+    def forward(self, gradient):
+        return sum((each.float() * gradient).sum() for each in self.all)
+
+    def values(self):
+        """The one value that all elements of each vector have."""
+        return [each.unique().item() for each in self.all]
+
+
+def unit_sgd(parameters):
+    return torch.optim.SGD(parameters, lr=1)
+
+
+def take_step(model, optimizer, gradient):
+    optimizer.zero_grad()
+    model(gradient).backward()
+    optimizer.step()
 
 
 def inputs(step, rank=None):

@@ -35,7 +35,7 @@ class HookState:
         }
         self._residuals = Residuals(self._group, "ddp")
         self._residuals.track(
-            (name, p) for name, p in trained if self._members[id(p)][1].keeps_residual
+            {name: p for name, p in trained if self._members[id(p)][1].keeps_residual}
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,23 +1,23 @@
-"""Decides which gradients travel together, and checks that every rank decides the same."""
+"""Decides which gradients travel together, in a way that every rank can check against its own."""
 
-import hashlib
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-import gradwire as gw
-from gradwire.torch.ops import operations
+from gradwire.torch.gradients.notes import GradientNote
 from gradwire.torch.ops.compression import Codec
-from gradwire.torch.ops.objects import gather_objects
 
 # Below this size, copying a gradient twice is cheaper than an operation of its own from Python.
 _SMALL_BYTES = 16 << 10
 # A pack goes with the priority of its most urgent member, so it must not hold the link for long.
 _PACK_BYTES = 256 << 10
+
+#: The attribute of a parameter that gives its gradient's type. It is None where any type will do.
+GRADIENT_DTYPE = "grad_dtype" if hasattr(Tensor, "grad_dtype") else "dtype"
 
 
 @dataclass(slots=True, eq=False)
@@ -27,12 +27,27 @@ class Slot:
     name: str
     parameter: Tensor
     codec: Codec
+    #: Whether it had no shape when it was first seen. Ranks may give it one at different times.
+    is_lazy: bool
     #: The explicit group that the user put it in.
     group: int | None = None
     #: Its dimensions from outermost to innermost in memory, if they are permuted on every rank.
     dims: tuple[int, ...] | None = None
-    #: The backward passes that have reached it in this step.
-    passes: int = 0
+
+    #: How often this pass has added to its gradient, and the most that any pass has.
+    arrivals: int = 0
+    most_arrivals: int = 0
+    #: Its gradient as the last pass or reduction left it, where a later edit would matter.
+    note: GradientNote | None = None
+    #: Whether that gradient is a sum over the ranks, which must not be summed again.
+    is_summed: bool = False
+    #: A copy of such a sum, once passes add to it.
+    earlier_sum: Tensor | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of its gradient."""
+        return getattr(self.parameter, GRADIENT_DTYPE) or self.parameter.dtype
 
 
 def in_canonical_order(slots: Iterable[Slot]) -> list[Slot]:
@@ -44,81 +59,65 @@ def in_canonical_order(slots: Iterable[Slot]) -> list[Slot]:
     return sorted(slots, key=key)
 
 
-def plan_bundles(slots: Sequence[Slot]) -> list[list[Slot]]:
+class Layout:
+    """The buckets of some parameters, and digests by which the ranks compare them.
+
+    Packing hides shapes and names from the runtime's own check, so the ranks compare these.
+    """
+
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self.buckets = _plan(in_canonical_order(slots))
+        self.slots = [slot for bucket in self.buckets for slot in bucket]
+        self.descriptions = {slot.name: describe(slot) for slot in self.slots}
+        self._dims = [_memory_order(slot) for slot in self.slots]
+        self.digest, self.format_digest = _digest(self.descriptions), _digest(self._dims)
+        #: Whether the ranks share their memory formats. None until they have agreed on the layout.
+        self.formats_agree: bool | None = None
+
+    def agree(self, formats_agree: bool) -> None:
+        self.formats_agree = formats_agree
+        for slot, dims in zip(self.slots, self._dims, strict=True):
+            slot.dims = dims if formats_agree else None
+
+
+def describe(slot: Slot) -> str:
+    """Whatever about a parameter the ranks must have in common."""
+    shape = "lazy" if slot.is_lazy else list(slot.parameter.shape)
+    group = "" if slot.group is None else f", group {slot.group}"
+    kind = f"{slot.dtype} {shape} on {slot.parameter.device.type}"
+    return f"{kind}, compression {slot.codec.spelling}{group}"
+
+
+def _plan(slots: Sequence[Slot]) -> list[list[Slot]]:
     """Packs small gradients and explicit groups. Every other gradient travels alone."""
-    bundles: list[list[Slot]] = []
+    buckets: list[list[Slot]] = []
     filling: dict[object, tuple[list[Slot], int]] = {}
     for slot in slots:
         parameter, is_explicit = slot.parameter, slot.group is not None
-        packable = slot.codec.is_elementwise and not is_lazy(parameter)
-        if not packable or not (is_explicit or parameter.nbytes <= _SMALL_BYTES):
-            bundles.append([slot])
+        has_layout = not slot.is_lazy and getattr(parameter, GRADIENT_DTYPE) is not None
+        size = parameter.numel() * slot.dtype.itemsize if has_layout else 0
+        if not (has_layout and slot.codec.is_elementwise and (is_explicit or size <= _SMALL_BYTES)):
+            buckets.append([slot])
             continue
-        kind = slot.group, slot.codec.spelling, parameter.dtype, parameter.device.type
+        kind = slot.group, slot.codec.spelling, slot.dtype, parameter.device.type
         pack, filled = filling.get(kind, ([], 0))
-        if not is_explicit and filled + parameter.nbytes > _PACK_BYTES:
+        if not is_explicit and filled + size > _PACK_BYTES:
             pack, filled = [], 0
         if not pack:
-            bundles.append(pack)
+            buckets.append(pack)
         pack.append(slot)
-        filling[kind] = pack, filled + parameter.nbytes
-    return bundles
-
-
-class Agreement:
-    """A comparison of the ranks' parameters, under way in the background.
-
-    Packing hides shapes and names from the runtime's own check, so they are compared here, once.
-    """
-
-    def __init__(self, group: gw.Group, name: str, slots: Sequence[Slot]) -> None:
-        self._group, self._name, self._slots = group, name, slots
-        self._descriptions = {slot.name: _describe(slot) for slot in slots}
-        self._dims = [_memory_order(slot) for slot in slots]
-        # The maxima of x and of -x both equal this rank's only if x is the same everywhere.
-        digests = _digest(self._descriptions), _digest(self._dims)
-        self._mine = [sign * digest for digest in digests for sign in (1, -1)]
-        mine = torch.tensor(self._mine, device="cpu")
-        self._handle = operations.allreduce(group, mine, mine, name, "max", priority=1)
-        self._difference: str | None = None
-
-    def wait(self) -> None:
-        """Raises MismatchError if the ranks differ. Sets `dims` if their memory formats agree."""
-        highest = self._handle.wait().tolist()
-        if highest[:2] != self._mine[:2]:
-            self._difference = self._difference or self._first_difference()
-            raise gw.MismatchError(self._difference)
-        if highest[2:] == self._mine[2:]:
-            for slot, dims in zip(self._slots, self._dims, strict=True):
-                slot.dims = dims
-
-    def _first_difference(self) -> str:
-        ranks = gather_objects(self._group, self._descriptions, f"{self._name}.details")
-        for name in sorted({name for described in ranks.values() for name in described}):
-            versions: dict[str, list[int]] = {}
-            for rank, described in ranks.items():
-                versions.setdefault(described.get(name, "absent or frozen"), []).append(rank)
-            if len(versions) > 1:
-                listed = "; ".join(f"{text} on ranks {who}" for text, who in versions.items())
-                return f"the ranks' optimizers disagree on the parameter '{name}': {listed}"
-        return "the optimizer of a rank that has joined has other parameters than this one"
-
-
-def _describe(slot: Slot) -> str:
-    parameter = slot.parameter
-    shape = "lazy" if is_lazy(parameter) else list(parameter.shape)
-    group = "" if slot.group is None else f", group {slot.group}"
-    kind = f"{parameter.dtype} {shape} on {parameter.device.type}"
-    return f"{kind}, compression {slot.codec.spelling}{group}"
+        filling[kind] = pack, filled + size
+    return buckets
 
 
 def _memory_order(slot: Slot) -> tuple[int, ...] | None:
     # Residuals and top-k's ties go by position, and must not depend on the memory format.
     parameter = slot.parameter
-    if is_lazy(parameter) or parameter.is_contiguous() or not slot.codec.is_elementwise:
+    if slot.is_lazy or parameter.is_contiguous() or not slot.codec.is_elementwise:
         return None
     return tuple(sorted(range(parameter.ndim), key=parameter.stride, reverse=True))
 
 
-def _digest(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "little")
+def _digest(value: object) -> list[int]:
+    """In pieces that a float32 holds exactly."""
+    return list(divmod(zlib.crc32(repr(value).encode()), 1 << 16))

@@ -1,65 +1,119 @@
-"""The one small operation of each step, in which the ranks say which gradients they have.
+"""The one small operation of each reduction, in which the ranks say which gradients they have.
 
-It lets a parameter that no rank used keep `grad is None` at no cost in bytes, and carries the few
-flags on which all ranks must act alike.
+It lets a parameter that no rank used keep `grad is None` at no cost in bytes. A few values that
+must be the same on all ranks ride along: the maxima of x and of -x tell whether they are.
 """
 
-from collections.abc import Sequence
+import functools
+import json
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 import gradwire as gw
-from gradwire.torch.gradients.bucket import DENSE, Bundle, Rules
+from gradwire.torch.gradients.layout import Layout
 
-# Above every gradient, whose priorities are at most 0: no result is used before the census is in.
+Floats: TypeAlias = NDArray[np.float32]
+
+# What a rank has for a parameter. A sparse gradient is SPARSE plus its sparse dimensions.
+ABSENT, DENSE, SPARSE = 0, 1, 2
+
+# Above every gradient, whose priorities are at most 0: no result is used before this is in.
 _PRIORITY = 1
-_HEADER = 3
-_IS_DENSE = bytes(kind == DENSE for kind in range(256))
+_HEADER = 10
 
 
-class Census:
-    """The maximum over the ranks of a few flags and of each parameter's kind of gradient."""
+def maximum(group: gw.Group, name: str, values: Floats) -> gw.Handle[Floats]:
+    """Starts replacing a few values with their maxima over the ranks, ahead of any gradient."""
+    operation = group.native.allreduce_async(values, values, name, _PRIORITY, "max", 1.0, 1.0, None)
+    return gw.Handle((operation,), lambda: values)
+
+
+class Presence:
+    """Each parameter's kind of gradient on any rank, and the range of its sampled weights."""
 
     def __init__(
-        self, rules: Rules, name: str, bundles: Sequence[Bundle], discards: int, overflow: bool
+        self,
+        group: gw.Group,
+        name: str,
+        layout: Layout,
+        kinds: bytes = b"",
+        samples: Floats | None = None,
+        earlier_reductions: int = 0,
     ) -> None:
-        kinds = b"".join([bundle.kinds for bundle in bundles])
-        self._rules, self._bundles, self._count = rules, bundles, len(kinds)
-        self._discards = bytes([discards % 256, 255 - discards % 256])
-        self._answer = bytearray(
-            self._discards + bytes([overflow]) + kinds + kinds.translate(_IS_DENSE)
-        )
-        self.operation = rules.group.native.allreduce_async(
-            self._answer, self._answer, name, _PRIORITY, "max", 1.0, 1.0, None
-        )
-        self._checked = False
+        """With no `kinds`, it only compares the layouts."""
+        self._group, self._name, self._layout, self._count = group, name, layout, len(kinds)
+        header = (*layout.digest, *layout.format_digest, earlier_reductions)
+        self._header = [sign * value for value in header for sign in (1, -1)]
+        mine = np.frombuffer(kinds, np.uint8)
+        parts: list[ArrayLike] = [
+            self._header,
+            mine,
+            mine == DENSE,
+            *(() if samples is None else [samples]),
+        ]
+        self._answer = np.concatenate(parts, dtype=np.float32)
+        self.handle = maximum(group, name, self._answer)
+        self._is_checked = False
+        self._mismatch: str | None = None
 
     def wait(self) -> None:
-        """Raises MismatchError if the ranks' operations of this step do not belong together."""
-        if self._checked:
-            return
-        self.operation.wait()
-        if self._answer[:2] != self._discards:
-            raise gw.MismatchError(
-                "only some ranks dropped gradients that were being reduced (zero_grad() between "
-                "backward() and step()): drop them on all, or run that pass under no_sync()"
+        """Raises MismatchError if the ranks' operations do not belong together."""
+        if not self._is_checked:
+            self._mismatch = self._compare()
+            self._is_checked = True
+        if self._mismatch is not None:
+            raise gw.MismatchError(self._mismatch)
+
+    def kinds(self, start: int, count: int) -> list[int]:
+        """Of `count` parameters from position `start`: DENSE if it is so on any rank."""
+        highest, is_dense = self._kinds()[:, start : start + count]
+        return list(map(int, np.where(is_dense, DENSE, highest)))
+
+    @functools.cached_property
+    def first_of_mixed_layouts(self) -> str | None:
+        """The name of a parameter whose gradient is sparse on some ranks and dense on others."""
+        highest, is_dense = self._kinds()
+        mixed = (highest * is_dense).argmax()
+        return self._layout.slots[mixed].name if highest[mixed] * is_dense[mixed] > DENSE else None
+
+    def samples(self) -> Floats:
+        self.wait()
+        return self._answer[_HEADER + 2 * self._count :]
+
+    def _kinds(self) -> Floats:
+        self.wait()
+        return self._answer[_HEADER : _HEADER + 2 * self._count].reshape(2, -1)
+
+    def _compare(self) -> str | None:
+        try:
+            header = self.handle.wait()[:_HEADER].tolist()
+        except gw.MismatchError:  # the ranks have different numbers of parameters
+            return self._first_difference()
+        if header[:4] != self._header[:4]:
+            return self._first_difference()
+        if header[8:] != self._header[8:]:
+            return (
+                "the ranks have reduced the gradients of different numbers of backward passes "
+                "since their last step(): run a pass that only some ranks make under no_sync()"
             )
-        kinds = self._answer[_HEADER : _HEADER + self._count]
-        if max(kinds, default=0) > DENSE and not self._rules.sparse_as_dense:
-            slots = [slot for bundle in self._bundles for slot in bundle.slots]
-            dense = self._answer[_HEADER + self._count :]
-            for slot, kind, is_dense in zip(slots, kinds, dense, strict=True):
-                if kind > DENSE and is_dense:
-                    raise gw.MismatchError(
-                        f"the gradient of '{slot.name}' is sparse on some ranks and dense on "
-                        "others: build its module with sparse=False"
-                    )
-        self._checked = True
+        formats_agree = header[4:8] == self._header[4:8]
+        if self._layout.formats_agree is None:
+            self._layout.agree(formats_agree)
+        elif self._layout.formats_agree and not formats_agree:
+            return "the memory formats of the ranks' parameters no longer agree"
+        return None
 
-    def kinds(self, start: int, count: int) -> bytearray:
-        """The kinds of `count` parameters, from position `start` among the bundles' members."""
-        self.wait()
-        return self._answer[_HEADER + start : _HEADER + start + count]
-
-    def overflowed(self) -> bool:
-        """Whether any rank reported a gradient that is not finite."""
-        self.wait()
-        return bool(self._answer[2])
+    def _first_difference(self) -> str:
+        line = json.dumps([gw.rank(), self._layout.descriptions]) + "\n"
+        lines = self._group.allgather(line.encode(), f"{self._name}.details").splitlines()
+        ranks: dict[int, dict[str, str]] = dict(map(json.loads, lines))
+        for name in sorted({name for described in ranks.values() for name in described}):
+            versions: dict[str, list[int]] = {}
+            for rank, described in ranks.items():
+                versions.setdefault(described.get(name, "absent or frozen"), []).append(rank)
+            if len(versions) > 1:
+                listed = "; ".join(f"{text} on ranks {who}" for text, who in versions.items())
+                return f"the ranks' optimizers disagree on the parameter '{name}': {listed}"
+        return "the ranks' optimizers differ in check_replicas, or from that of a rank that joined"

@@ -1,274 +1,353 @@
-"""Reduces one optimizer's gradients: as they arrive where that pays, else at the step's end."""
+"""Reduces one optimizer's gradients, so that after backward() they are those of all ranks."""
 
-import enum
-import functools
+import contextlib
+import itertools
 import os
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
 
 import gradwire as gw
-from gradwire.handle import Handle
-from gradwire.torch.gradients.bucket import ABSENT, DENSE, Bundle, Rules
-from gradwire.torch.gradients.layout import Agreement, Slot, in_canonical_order, plan_bundles
-from gradwire.torch.gradients.presence import Census
+from gradwire.torch.gradients import hooks, watch
+from gradwire.torch.gradients.accumulation import Accumulation
+from gradwire.torch.gradients.bucket import Bucket, Rules, Transfer
+from gradwire.torch.gradients.first_use import FirstUse
+from gradwire.torch.gradients.layout import Layout, Slot
+from gradwire.torch.gradients.presence import DENSE, Presence
+from gradwire.torch.gradients.reduction import Reduction
+from gradwire.torch.gradients.replicas import Replicas
 from gradwire.torch.gradients.residuals import Residuals
 from gradwire.torch.gradients.use_order import UseOrder
+from gradwire.torch.ops import private
+from gradwire.torch.ops.compression import EXACT
 
 # A Python hook costs more than sending a small gradient. Packs that come to no more than this go
-# without hooks, at step(); beyond it, overlapping them with the backward pass is worth more.
+# without hooks, at the end of the pass; beyond it, overlapping them with the pass is worth more.
 _UNHOOKED_BYTES = 1 << 20
 
-# The reducer that hooks each parameter, by the parameter's id.
-_owners: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
+# How long backward() waits for the others to reach the same reduction, before it leaves the wait
+# to whatever touches a gradient. A rank with no pass of its own gets there only in step().
+_PATIENCE_SECONDS = 0.1
 
 
-class Phase(enum.Enum):
-    OPEN = enum.auto()  # the gradients are this rank's own
-    REDUCED = enum.auto()  # they have been reduced, and await step()
-    STEPPED = enum.auto()  # step() has used them, and no new one has been seen
+class Reducer(hooks.Owner):
+    """Every rank of the group must build one over the same parameters."""
 
+    averages_gradients = True
 
-class RepeatedBackwardError(gw.StateError, AssertionError):
-    """A gradient grew while it was being reduced. Horovod raises AssertionError for this."""
-
-
-@dataclass(slots=True)
-class Round:
-    """The operations of one step. Waiting for one puts its results into its `gradients`."""
-
-    census: Census
-    parts: list[tuple[Handle[object], Sequence[Tensor], Sequence[Tensor | None]]]
-
-    def finish(self) -> None:
-        self.census.wait()
-        for handle, _, _ in self.parts:
-            handle.wait()
-
-
-class Reducer:
-    """Every rank of the group must build one over the same parameters, and close each step."""
-
-    def __init__(self, rules: Rules, residuals: Residuals, passes_per_step: int) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        changed_slots: Callable[[], Sequence[Slot] | None],
+        passes_per_step: int,
+    ) -> None:
+        """`changed_slots()` gives all parameters, or None if nothing about them has changed."""
+        super().__init__()
         self.rules = rules
-        self.residuals = residuals
-        #: A rank outside the group reduces nothing, and so trains alone.
-        self.is_member = rules.group.rank() >= 0
-        self.passes_per_step = passes_per_step
-        self.phase = Phase.OPEN
-        self.paused = False
+        self.residuals = Residuals(rules.group, "optimizer")
+        self.accumulation = Accumulation(self.residuals, passes_per_step, rules.op == "sum")
         self.order = UseOrder()
-        #: Later optimizers that took over some of this one's parameters.
-        self.successors: list[Reducer] = []
-        self.loss_scale: Callable[[], float] = lambda: 1.0
-        #: Called with each gradient's parameter and name as it arrives.
-        self.on_gradient: Callable[[Tensor, str], None] | None = None
+        #: The updates that the optimizer puts off. With it, backward() does not wait for results.
+        self.first_use: FirstUse | None = None
+        #: The optimizer's parameters that a newer owner has taken over.
+        self.lost: dict[int, Slot] = {}
+        #: The reduction of the gradients as they are, until a step uses it.
+        self.reduction: Reduction | None = None
 
-        self._bundles: list[Bundle] = []
-        self._agreements: list[Agreement] = []
-        self._adoptions = 0
-        self._hooks: dict[Slot, RemovableHandle] = {}
-        self.hooks_everything = False
-        self._has_unhooked_lazy = False
-        self._discards = 0
+        self._changed_slots = changed_slots
+        self._is_member, self._size = rules.group.rank() >= 0, rules.group.size()
         self._holds_host_gradients = _reducing_displaces_training()
+        self._slots: dict[int, Slot] = {}
+        self._layout = Layout(())
+        self._buckets: list[Bucket] = []
+        self._unhooked: list[Bucket] = []
+        self._places: dict[int, tuple[Slot, Bucket]] = {}
+        self._agreement: Presence | None = None
+        self._replicas: Replicas | None = None
+        self._is_outdated = False
 
-    def adopt(self, slots: Sequence[Slot]) -> None:
-        """Collective, but does not block. Starts reducing these parameters too."""
-        if not self.is_member:
+        self._last: Reduction | None = None
+        self._sampled: tuple[Presence, Replicas] | None = None
+        self._last_stepped: tuple[Presence, Replicas] | None = None
+        self._reductions_in_step = 0
+        self._adopted: list[Tensor] = []
+        self._sent: dict[Bucket, Transfer] = {}
+        self._before_pass: list[tuple[int, int]] | None = None
+        self._sends_early = self._was_reduced_in_pass = False
+
+    def start(self) -> None:
+        """Claims the parameters, and starts comparing them with the other ranks'."""
+        self.refresh()
+        if self._buckets:
+            name = f"{self.residuals.prefix}(parameters)"
+            self._agreement = Presence(self.rules.group, name, self._layout)
+
+    # What the optimizer calls
+
+    def refresh(self) -> None:
+        """Follows parameters that have been added, replaced, unfrozen, cast or given back."""
+        changed = self._changed_slots()
+        orphaned = any(hooks.owner_of(slot.parameter) is None for slot in self.lost.values())
+        if changed is not None or orphaned or self._is_outdated:
+            self._plan(list(self._slots.values()) if changed is None else changed)
+
+    def reduce(self) -> Reduction | None:
+        """Collective. Starts reducing the gradients, unless the last backward pass has."""
+        self.refresh()
+        if not self._buckets:
+            return None
+        reduction = self.reduction
+        if reduction is not None and not reduction.has_failed and not self._sent:
+            reduction.send_rest()
+            unreduced = (*reduction.unreached, *self._adopted)
+            if not (any(p.grad is not None for p in unreduced) or reduction.was_dropped()):
+                return reduction
+        self._before_pass = None  # step() may be running inside a hook
+        if not self._sent:
+            self._settle()
+            self.accumulation.review(self._layout.slots)
+            self._look_at_buckets()
+        reduction = self._submit()
+        reduction.send_rest()
+        return reduction
+
+    def check_replicas(self) -> None:
+        """Collective. Raises MismatchError if the weights have differed since the last step."""
+        if self._last_stepped is not None:
+            presence, replicas = self._last_stepped
+            replicas.check(presence.samples())
+
+    def end_step(self, *, taken: bool) -> None:
+        """The optimizer has used the gradients, or a GradScaler has had it skip them."""
+        self.reduction = None
+        self._last_stepped, self._sampled = self._sampled, None
+        self._reductions_in_step = 0
+        self.accumulation.end_step(taken=taken)
+
+    def edited_too_early(self) -> str | None:
+        """The name of a gradient that was edited while it still awaited more passes."""
+        return self.accumulation.first_edited(self._layout.slots)
+
+    def drop(self) -> None:
+        """Call before all gradients are zeroed."""
+        self.reopen()
+        self.accumulation.drop(self._layout.slots)
+
+    def reopen(self) -> None:
+        """Call before some gradients are zeroed. They all count as this rank's own again."""
+        if self._sent:
+            self._submit()
+        self._settle()
+        self.reduction = None
+
+    # What the hooks call
+
+    def before_pass(self) -> None:
+        self._before_pass, self._sends_early, self._was_reduced_in_pass = None, False, False
+        if not gw.is_initialized():
             return
-        for owner in dict.fromkeys(_owners.get(id(slot.parameter)) for slot in slots):
-            if owner is not None:
-                owner.hand_over(slots, self)
-        _owners.update({id(slot.parameter): self for slot in slots})
-        self.order.extend(slot.parameter for slot in slots)
-        self.residuals.track((slot.name, slot.parameter) for slot in _with_residuals(slots))
-
-        ordered, prefix = in_canonical_order(slots), self.residuals.prefix
-        name = f"{prefix}(parameters {self._adoptions})"
-        self._adoptions += 1
-        self._agreements.append(Agreement(self.rules.group, name, ordered))
-        added = [Bundle(prefix, members, self.rules) for members in plan_bundles(ordered)]
-        self._bundles = self._bundles + added
-        self._attach_hooks()
-
-    def hook_everything(self) -> None:
-        """From now on no backward pass goes unseen, so `phase` is exact between steps too."""
-        if not self.hooks_everything:
-            self.hooks_everything = True
-            self._attach_hooks()
-
-    def in_flight(self) -> bool:
-        return any(bundle.is_committed for bundle in self._bundles)
-
-    def synchronize(self) -> None:
-        """Collective. Leaves every gradient reduced, unless that has been done already."""
-        for successor in self.successors:
-            if successor.phase is Phase.OPEN or not successor.hooks_everything:
-                successor.synchronize()
-                successor.hook_everything()
-        if self.phase is not Phase.REDUCED and self.is_member:
-            self.close_step().finish()
-
-    def discard(self) -> None:
-        """Lets the gradients be dropped. It is collective if any is being reduced."""
-        for successor in self.successors:
-            successor.discard()
-        if self.in_flight():
-            self._discards += 1
-            self.close_step(checked=False).finish()
-        self._reset()
-        self.phase = Phase.OPEN
-
-    def close_step(self, *, overflow: bool = False, checked: bool = True) -> Round:
-        """Collective. Starts whatever has not been started, and returns all of this step."""
-        try:
-            self._agree()
-            touched = self._collect()
-            census = Census(
-                self.rules, f"{self.residuals.prefix}(census)", self._bundles, self._discards,
-                overflow,
-            )  # fmt: skip
-            self._send_rest(census)
-            parts = [
-                (bundle.handle, bundle.parameters, bundle.gradients)
-                for bundle in self._bundles
-                if bundle.handle is not None
-            ]
-            closed = Round(census, parts)  # type: ignore[arg-type]
-        finally:
-            self._reset()
-            self._discards = 0
-        if touched and checked:
-            closed.finish()
-            raise gw.StateError(
-                f"the gradient of '{touched}' was changed while it was being reduced: call "
-                "optimizer.synchronize() before clipping or otherwise touching gradients"
-            )
-        if self._has_unhooked_lazy:
-            self._attach_hooks()
-        self.phase = Phase.REDUCED
-        return closed
-
-    def _collect(self) -> str | None:
-        """Notes each bundle's gradients. Returns the name of one that was touched in flight."""
-        touched = None
-        for bundle in self._bundles:
-            if bundle.is_committed:
-                touched = touched or bundle.touched()
-            else:
-                bundle.collect()
-        return touched
-
-    def _send_rest(self, census: Census) -> None:
-        incomplete, start = [], 0
-        for bundle in self._bundles:
-            bundle.release()
-            if bundle.handle is None and ABSENT in bundle.kinds:
-                incomplete.append((bundle, start))
-            elif bundle.handle is None:
-                self._send_late(bundle)
-            start += len(bundle.slots)
-        # Only a rank that lacks a gradient needs to hear from the others before it can send.
-        for bundle, start in incomplete:
-            bundle.add_zeros(census.kinds(start, len(bundle.slots)))
-            if any(bundle.kinds):
-                self._send_late(bundle)
-
-    def _send_late(self, bundle: Bundle) -> None:
-        priority = 0 if bundle.is_pack else self.order.priority(bundle.parameters[0])
-        bundle.send(priority, self.loss_scale())
-
-    def _reset(self) -> None:
+        self.refresh()
+        if not self._buckets:
+            return
+        if self._sent:
+            self._submit()
+        self._settle()
+        self.accumulation.review(self._layout.slots)
         self.order.next_step()
-        for bundle in self._bundles:
-            bundle.reset()
-        for slot in self._hooks:
-            slot.passes = 0
+        empty = self._look_at_buckets()
+        self._before_pass = list(_versions(each for each in self._unhooked if each not in empty))
+        is_agreed = self._layout.formats_agree is not None
+        self._sends_early = is_agreed and self.accumulation.is_last_pass()
 
-    def _agree(self) -> None:
-        while self._agreements:
-            self._agreements[0].wait()
-            del self._agreements[0]
+    def on_gradient(self, parameter: Tensor) -> None:
+        if self._before_pass is None:
+            return
+        slot, bucket = self._places[id(parameter)]
+        slot.arrivals += 1
+        if self.first_use is not None:
+            self.first_use.require_finished(parameter, slot.name)
+        if bucket in self._sent:
+            raise gw.StateError(
+                f"the gradient of '{slot.name}' grew after it was sent, because reentrant "
+                "checkpointing reached it more often than in any earlier pass: call checkpoint() "
+                "with use_reentrant=False"
+            )
+        if slot.arrivals == 1:
+            bucket.priority = self.order.arrived(parameter)
+        # A nested pass may bring more, so only experience tells when a gradient is complete. And
+        # a hook of the script's own must not meet it in flight.
+        if not self._sends_early or slot.arrivals != slot.most_arrivals:
+            return
+        if private.gradient_hooks(parameter) > 1:
+            return
+        if parameter.is_cuda and bucket.is_pack:
+            bucket.streams.add(torch.cuda.current_stream(parameter.device))
+        bucket.arrivals += 1
+        if bucket.arrivals == len(bucket.slots):
+            self._send_early(bucket)
+
+    def end_pass(self) -> None:
+        before, self._before_pass = self._before_pass, None
+        for slot, _ in self._places.values() if self.in_pass else ():
+            slot.arrivals, slot.most_arrivals = 0, max(slot.most_arrivals, slot.arrivals)
+        if before is None:
+            return
+        pairs = itertools.zip_longest(before, _versions(self._unhooked))
+        if not self.in_pass and all(then == now for then, now in pairs):
+            return
+        self.reduction = None
+        if self.accumulation.count_pass(self._layout.slots):
+            self._submit()
+            self._was_reduced_in_pass = True
+
+    def after_pass(self) -> None:
+        reduction = self.reduction
+        if reduction is None or not self._was_reduced_in_pass:
+            return
+        try:
+            reduction.send_rest()
+            if self.first_use is None and reduction.presence.handle.wait_for(_PATIENCE_SECONDS):
+                reduction.finish_all()
+            else:
+                reduction.finish_aliased()
+        finally:
+            if not reduction.is_finished:
+                reduction.guard()
+
+    def give_up(self, parameters: list[Tensor]) -> None:
+        self.lost.update({key: self._slots[key] for key in map(id, parameters)})
+        self._is_outdated = True
+        if gw.is_initialized():
+            self.reopen()
+            watch.finish(parameters)
+            self._track_residuals()
+
+    def before_join(self) -> None:
+        self._reductions_in_step, self._last_stepped = 0, None
+        if self._replicas is not None:
+            self._replicas.start_over()
+
+    # The reductions
+
+    def _look_at_buckets(self) -> set[Bucket]:
+        """Readies them for more gradients, and returns those that have none."""
+        empty = set()
+        for bucket in self._buckets:
+            if not [p for p in bucket.parameters if p.grad is not None]:
+                empty.add(bucket)
+            bucket.arrivals = 0
+            bucket.is_fresh = bucket in empty or (bucket.is_fresh and self.accumulation.is_local)
+            bucket.keeps_notes = self.accumulation.passes_per_step > 1
+        return empty
+
+    def _send_early(self, bucket: Bucket) -> None:
+        is_held = self._holds_host_gradients and bucket.parameters[0].is_cpu
+        if is_held and bucket.is_pack:
+            return
+        if self._last is not None and self._last.is_using(bucket):
+            self._finish_last()
+        bucket.collect()
+        if not bucket.needs_presence() and not (is_held and DENSE in bucket.kinds):
+            self._sent[bucket] = bucket.send()
+
+    def _submit(self) -> Reduction:
+        self._finish_last()
+        self.accumulation.before_reduction(self._layout.slots)
+        for bucket in self._buckets:
+            if bucket not in self._sent:
+                bucket.collect()
+        presence = Presence(
+            self.rules.group,
+            f"{self.residuals.prefix}(presence)",
+            self._layout,
+            b"".join([bucket.kinds for bucket in self._buckets]),
+            None if self._replicas is None else self._replicas.sample(),
+            self._reductions_in_step,
+        )
+        self._sampled = None if self._replicas is None else (presence, self._replicas)
+        sent, self._sent, self._adopted = self._sent, {}, []
+        self._reductions_in_step += 1
+        reduction = Reduction(self.rules, presence, self._buckets, sent)
+        self.reduction = self._last = reduction
+        # Ranks that disagree must find that out before they send what would never be matched.
+        is_agreed = self._layout.formats_agree is not None
+        reduction.start(None if is_agreed else self._agreement or presence)
+        return reduction
+
+    def _settle(self) -> None:
+        """Finishes a reduction that no step has used, so that the gradients may change."""
+        reduction = self.reduction
+        if reduction is not None and not reduction.is_finished:
+            reduction.send_rest(attach=not reduction.was_dropped())
+            reduction.finish_all()
+
+    def _finish_last(self) -> None:
+        """The next reduction has the same names and buffers."""
+        if self.first_use is not None:
+            self.first_use.finish_all()
+        if self._last is None:
+            return
+        self._last.finish_all()
+        if self._last.has_failed:
+            self._reductions_in_step, self._last_stepped = 0, None
+            with contextlib.suppress(gw.MismatchError):
+                self._last.presence.handle.wait()
+        self._last = None
+
+    # The buckets
+
+    def _plan(self, slots: Sequence[Slot]) -> None:
+        self._settle()
+        self._finish_last()
+        known, self._slots = self._slots, {id(slot.parameter): slot for slot in slots}
+        self.release(slot.parameter for slot in known.values())
+        self.lost = {
+            key: slot
+            for key, slot in self.lost.items()
+            if key in self._slots and hooks.owner_of(slot.parameter) is not None
+        }
+        mine = [slot for key, slot in self._slots.items() if key not in self.lost]
+        self._adopted += [slot.parameter for slot in mine if id(slot.parameter) not in known]
+        # The average of one rank's gradient is that gradient.
+        sent = [s for s in mine if self._is_member and (self._size > 1 or s.codec is not EXACT)]
+        prefix = self.residuals.prefix
+        self._layout, self._agreement = Layout(sent), None
+        self._buckets = [Bucket(prefix, members, self.rules) for members in self._layout.buckets]
+        self.order = UseOrder(slot.parameter for slot in sent)
+        self._replicas = None
+        if self.rules.check_replicas and self._size > 1 and sent:
+            self._replicas = Replicas(self.rules.group, f"{prefix}(replicas)", self._layout.slots)
+        self.claim((slot.parameter for slot in mine), hooked=False)
+        self._attach_hooks()
+        self._track_residuals()
+        self._is_outdated = False
 
     def _attach_hooks(self) -> None:
-        packed = sum(p.nbytes for each in self._bundles if each.is_pack for p in each.parameters)
-        hook_packs = self.hooks_everything or packed > _UNHOOKED_BYTES
-        self._has_unhooked_lazy = False
-        for bundle in self._bundles:
-            if bundle.is_pack and not hook_packs and bundle.slots[0].group is None:
-                continue
-            for slot in bundle.slots:
-                if is_lazy(slot.parameter):
-                    self._has_unhooked_lazy = True
-                elif slot not in self._hooks:
-                    hook = functools.partial(self._gradient_arrived, bundle, slot)
-                    self._hooks[slot] = _register_hook(slot.parameter, hook)
+        packed = sum(p.nbytes for each in self._buckets if each.is_pack for p in each.parameters)
+        hooks_packs = self.first_use is not None or packed > _UNHOOKED_BYTES
+        self._places, self._unhooked = {}, []
+        for bucket in self._buckets:
+            if self.first_use is not None and self.rules.scaler is not None:
+                bucket.extremes = []
+            if bucket.is_pack and not hooks_packs and bucket.slots[0].group is None:
+                self._unhooked.append(bucket)
+            else:
+                bucket.priority = max(map(self.order.priority, bucket.parameters))
+                self._places.update({id(slot.parameter): (slot, bucket) for slot in bucket.slots})
+        self.claim(slot.parameter for slot, _ in self._places.values())
 
-    def _gradient_arrived(self, bundle: Bundle, slot: Slot, parameter: Tensor) -> None:
-        self.phase = Phase.OPEN
-        if self.on_gradient is not None:
-            self.on_gradient(parameter, slot.name)
-        if bundle.is_committed:
-            self._start_again(bundle, slot)
-        if self.paused:
-            return
-        slot.passes += 1
-        if slot.passes == self.passes_per_step:
-            priority = self.order.arrived(parameter)
-            bundle.arrivals += 1
-            if parameter.is_cuda and bundle.is_pack:
-                bundle.streams.add(torch.cuda.current_stream(parameter.device))
-            if bundle.arrivals == len(bundle.slots):
-                self._agree()
-                bundle.collect()
-                bundle.note_versions()
-                if ABSENT not in bundle.kinds:
-                    # A sparse gradient may be refused, which backward() should report.
-                    is_dense = max(bundle.kinds) == DENSE
-                    holds = self._holds_host_gradients and parameter.is_cpu and is_dense
-                    (bundle.hold if holds else bundle.send)(priority, self.loss_scale())
+    def _track_residuals(self) -> None:
+        slots = [slot for slot in self._layout.slots if self.owns(slot.parameter)]
+        self.residuals.track({s.name: s.parameter for s in slots if s.codec.keeps_residual})
 
-    def _start_again(self, bundle: Bundle, slot: Slot) -> None:
-        """Handles a second gradient for a bundle that has been sent.
 
-        That is fine if the first was dropped, as a GAN's discriminator does with model.zero_grad().
-        """
-        if slot.parameter.grad is bundle.gradients[bundle.slots.index(slot)]:
-            raise RepeatedBackwardError(
-                f"the gradient of '{slot.name}' was computed more than backward_passes_per_step="
-                f"{self.passes_per_step} times before step(): raise that argument, or run the "
-                "earlier passes under optimizer.no_sync()"
-            )
-        bundle.release()
-        for operation in bundle.handle.operations if bundle.handle else ():
-            operation.wait()
-        self._discards += 1
-        self.order.next_step()
-        bundle.reset()
-        for member in bundle.slots:
-            member.passes = 0
-
-    def hand_over(self, taken: Iterable[Slot], successor: "Reducer") -> None:
-        """Two hooks on a parameter would reduce one gradient twice at once, so the newer wins."""
-        self.discard()
-        ids = {id(slot.parameter) for slot in taken}
-        members = [slot for bundle in self._bundles for slot in bundle.slots]
-        self.residuals.untrack(slot.name for slot in members if id(slot.parameter) in ids)
-        for hook in self._hooks.values():
-            hook.remove()
-        self._hooks.clear()
-        kept = [slot for slot in members if id(slot.parameter) not in ids]
-        self._bundles = [
-            Bundle(self.residuals.prefix, slots, self.rules) for slots in plan_bundles(kept)
-        ]
-        self._attach_hooks()
-        self.successors.append(successor)
+def _versions(buckets: Iterable[Bucket]) -> Iterator[tuple[int, int]]:
+    """Any gradient that a pass makes or adds to changes these."""
+    for bucket in buckets:
+        for parameter in bucket.parameters:
+            if (gradient := parameter.grad) is not None:
+                yield id(gradient), private.version(gradient)
 
 
 def _reducing_displaces_training() -> bool:
@@ -276,22 +355,3 @@ def _reducing_displaces_training() -> bool:
     the backward pass gains nothing, and costs that pass its caches and many context switches."""
     threads = torch.get_num_threads() * gw.local_size()
     return gw.local_size() == gw.size() and threads >= len(os.sched_getaffinity(0))
-
-
-def _with_residuals(slots: Iterable[Slot]) -> list[Slot]:
-    return [slot for slot in slots if slot.codec.keeps_residual]
-
-
-def _register_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    # PyTorch refuses a hook on a parameter that is frozen for the moment.
-    was_trainable = parameter.requires_grad
-    parameter.requires_grad_(True)
-    handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
-    parameter.requires_grad_(was_trainable)
-    return handle
-
-
-def checked_passes(passes: int) -> int:
-    if not isinstance(passes, int) or passes < 1:
-        raise gw.InvalidArgument(f"backward_passes_per_step must be at least 1, not {passes!r}")
-    return passes

@@ -1,14 +1,15 @@
-"""Saves and restores the error-feedback residuals of one optimizer or DDP hook.
+"""The error-feedback residuals of one optimizer or DDP hook, and their form in a state_dict.
 
-The runtime keeps residuals by operation name. A checkpoint keeps them by parameter name, so it
-does not matter how many optimizers the program that loads it has built before.
+A pass leaves tentative residuals, which take effect only if its step is taken.
+
+A state_dict holds one of these, each with flat float32 tensors by parameter name:
+
+- `{"version": 2, "rank", "size", "local", "others"}`: one rank's, and the sum of the others'.
+- `{"gathered": [...]}`: every rank's.
+- `{"rank", "local"}`, with no version: one rank's alone. It is read, and no longer written.
 """
 
-import collections
-import contextlib
-import itertools
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,62 +18,100 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 import gradwire as gw
+from gradwire.torch.gradients.notes import GradientNote
 
-_counters: dict[tuple[str, tuple[int, ...]], "itertools.count[int]"] = collections.defaultdict(
-    itertools.count
-)
-# The garbage collector may run anywhere, even inside a call to the runtime, so it only leaves word.
-_orphans: list[tuple[gw.Group, list[str]]] = []
+_VERSION = 2
+_FORMS = ({"version", "rank", "size", "local", "others"}, {"gathered"}, {"rank", "local"})
 
 
 class Residuals:
     """The names under which one owner reduces its gradients, and the residuals kept under them."""
 
     def __init__(self, group: gw.Group, kind: str) -> None:
-        """The ranks of `group` must build their owners of one `kind` in the same order."""
-        _release_orphans()
+        """The members of `group` must build their owners of one `kind` in the same order.
+
+        On any other rank nothing may be tracked.
+        """
         self._group = group
-        self.prefix = f"{kind}{next(_counters[kind, tuple(group.ranks())])}/"
         self._parameters: dict[str, Tensor] = {}
-        self._keys: list[str] = []
-        weakref.finalize(self, _orphans.append, (group, self._keys))
+        self._notes: dict[str, GradientNote] = {}
+        #: Whether they come from a checkpoint, and no step has been taken since.
+        self.are_loaded = False
+        self.prefix = ""
+        if group.rank() >= 0:
+            self._set = gw.ResidualSet(group, kind)
+            self.prefix = self._set.prefix
 
     def __bool__(self) -> bool:
-        return bool(self._keys)
+        return bool(self._parameters)
 
-    def track(self, parameters: Iterable[tuple[str, Tensor]]) -> None:
-        """Adds parameters whose codecs keep residuals."""
-        self._parameters.update(parameters)
-        self._keys[:] = [self.prefix + name for name in self._parameters]
+    def track(self, parameters: Mapping[str, Tensor]) -> None:
+        """Names all parameters whose codecs keep residuals. Those of any others are freed."""
+        gone = [name for name, old in self._parameters.items() if parameters.get(name) is not old]
+        if gone:
+            self._set.release(gone)
+        self._parameters = dict(parameters)
 
-    def untrack(self, names: Iterable[str]) -> None:
-        """Frees the residuals of these parameters, and forgets them."""
-        gone = [name for name in names if self._parameters.pop(name, None) is not None]
-        self._group.release_compression_state([self.prefix + name for name in gone])
-        self.track(())
+    def note(self) -> None:
+        """Call when a pass's results are in `.grad`, for drop_discarded()."""
+        self._notes = {name: GradientNote(p.grad) for name, p in self._parameters.items()}
+
+    def drop_discarded(self) -> None:
+        """Call before a pass. Drops what belongs to gradients that the script has dropped."""
+        notes, now = self._notes, self._parameters
+        self.drop([n for n in notes if n in now and notes[n].was_dropped(now[n].grad)])
+
+    def drop(self, names: Iterable[str] | None = None) -> None:
+        """Forgets the tentative residuals: all, or those of `names`."""
+        listed = list(self._parameters if names is None else names)
+        for name in listed:
+            self._notes.pop(name, None)
+        if listed and self:
+            self._set.drop(listed)
+
+    def commit(self) -> None:
+        """The step is taken, by the parameters that have a gradient."""
+        if self:
+            self.drop([name for name, each in self._parameters.items() if each.grad is None])
+            self._set.commit()
+            self._notes, self.are_loaded = {}, False
 
     def release(self) -> None:
         """Frees the residuals. They start again from zero."""
-        if self._keys:
-            self._group.release_compression_state(self._keys)
+        if self:
+            self._set.release()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's residuals, marked as its own."""
-        mine = self._by_parameter(self._group.compression_state(self._keys))
-        return {"rank": self._group.rank(), "local": mine}
+        """A whole checkpoint as of the last step. It is not collective."""
+        if self:
+            rank, size, local, others = self._set.save()
+        else:
+            rank, size, local, others = self._group.rank(), self._group.size(), {}, {}
+        return {
+            "version": _VERSION,
+            "rank": rank,
+            "size": size,
+            "local": _as_tensors(local),
+            "others": _as_tensors(others or {}),
+        }
 
     def gather_state_dict(self) -> dict[str, Any]:
-        """Collective. Every rank's residuals."""
-        states = self._group.gather_compression_state(self._keys)
-        return {"gathered": [self._by_parameter(state) for state in states]}
+        """Collective. The first rank gets every rank's apart; the others get their state_dict()."""
+        states = self._set.gather(root=0) if self else []
+        return {"gathered": list(map(_as_tensors, states))} if states else self.state_dict()
 
     def check(self, state: Mapping[str, Any] | None) -> None:
         """Raises InvalidArgument if load_state_dict() would refuse `state`."""
         if state is None:
             return
-        if not isinstance(state, Mapping) or set(state) not in ({"rank", "local"}, {"gathered"}):
+        if isinstance(state, Mapping) and state.get("version", _VERSION) != _VERSION:
+            raise gw.InvalidArgument(
+                f"the residuals in this state_dict have the format {state['version']!r}, and this "
+                f"gradwire reads up to {_VERSION}: upgrade it"
+            )
+        if not isinstance(state, Mapping) or set(state) not in _FORMS:
             raise gw.InvalidArgument("the residuals in this state_dict were not saved by gradwire")
-        for residuals in state.get("gathered") or [state.get("local", {})]:
+        for residuals in _parts(state):
             for name, residual in residuals.items():
                 parameter = self._parameters.get(name)
                 if parameter is None or is_lazy(parameter):
@@ -84,43 +123,51 @@ class Residuals:
                     )
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """Replaces the residuals with those of either kind of state_dict; with zeros for None."""
+        """Replaces the residuals with those of any form of state_dict; with zeros for None."""
         self.check(state)
-        self.release()
-        if state is None:
-            return
-        saved = state.get("gathered") or [state.get("local", {})]
-        strangers = sorted({name for each in saved for name in each} - self._parameters.keys())
+        parts = [] if state is None else _parts(state)
+        strangers = sorted({name for each in parts for name in each} - self._parameters.keys())
         if strangers:
             warnings.warn(
                 f"dropping the saved residuals of {len(strangers)} parameters, such as "
                 f"'{strangers[0]}', that have no codec with error feedback here",
                 stacklevel=3,
             )
-        if "gathered" in state:
-            self._group.load_gathered_compression_state([self._by_key(each) for each in saved])
-        elif state["rank"] == self._group.rank():
-            self._group.load_compression_state(self._by_key(state["local"]))
-        elif state["local"]:
+        if not self:
+            return
+        self._notes, self.are_loaded = {}, state is not None
+        known = list(map(self._known, parts))
+        if state is None:
+            self.release()
+        elif "gathered" in state:
+            self._set.load_gathered(known)
+        elif "version" in state:
+            self._set.load(gw.SavedResiduals(state["rank"], state["size"], *known))
+        else:
+            self._load_one_rank(state["rank"], known[0])
+
+    def _load_one_rank(self, saver: int, residuals: Mapping[str, Tensor]) -> None:
+        rank = self._group.rank()
+        if saver != rank and residuals:
             warnings.warn(
-                f"rank {self._group.rank()} starts with no residuals, because this state_dict has "
-                f"those of rank {state['rank']}; save gather_state_dict() to keep every rank's",
-                stacklevel=3,
+                f"rank {rank} starts with no residuals, because this state_dict of an earlier "
+                f"gradwire has only those of rank {saver}",
+                stacklevel=4,
             )
+        own = residuals if saver == rank else {}
+        self._set.load(gw.SavedResiduals(rank, self._group.size(), own, None))
 
-    def _by_parameter(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {key.removeprefix(self.prefix): torch.from_numpy(v) for key, v in state.items()}
-
-    def _by_key(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _known(self, residuals: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
-            self.prefix + name: residual.to("cpu", torch.float32).reshape(-1)
-            for name, residual in state.items()
+            name: residual.to("cpu", torch.float32).reshape(-1)
+            for name, residual in residuals.items()
             if name in self._parameters
         }
 
 
-def _release_orphans() -> None:
-    while _orphans:
-        group, keys = _orphans.pop()
-        with contextlib.suppress(gw.Error):  # the group has ended, and its residuals with it
-            group.release_compression_state(keys)
+def _parts(state: Mapping[str, Any]) -> list[Mapping[str, Tensor]]:
+    return list(state.get("gathered", [state[key] for key in ("local", "others") if key in state]))
+
+
+def _as_tensors(residuals: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(residual) for name, residual in residuals.items()}

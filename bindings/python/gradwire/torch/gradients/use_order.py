@@ -14,14 +14,9 @@ class UseOrder:
     """The parameter that is used first has priority 0, the next one -1, and so on."""
 
     def __init__(self, parameters: Iterable[Tensor] = ()) -> None:
-        self._priorities: dict[int, int] = {}
+        """Until their gradients are seen, the parameters rank in the order given."""
+        self._priorities = {id(parameter): -index for index, parameter in enumerate(parameters)}
         self._arrivals = 0
-        self.extend(parameters)
-
-    def extend(self, parameters: Iterable[Tensor]) -> None:
-        """Adds parameters. Until their gradients are seen, they rank in the order given."""
-        for parameter in parameters:
-            self._priorities.setdefault(id(parameter), -len(self._priorities))
 
     def arrived(self, parameter: Tensor) -> int:
         """Call from the gradient hook, once a step for each parameter. Returns its priority."""

@@ -10,7 +10,7 @@ import gradwire as gw
 from gradwire import _core
 from gradwire.group import integers
 from gradwire.torch.distributed import backend
-from gradwire.torch.gradients.first_use import finish_everything
+from gradwire.torch.gradients import hooks, watch
 from gradwire.torch.horovod.process_sets import (
     ProcessSet,
     add_process_set,
@@ -51,7 +51,7 @@ def init_process_group(**settings: Any) -> None:
 def shutdown() -> None:
     """Applies any deferred updates, leaves the job, and blocks until the other ranks have too."""
     try:
-        finish_everything()
+        watch.finish_everything()
     finally:
         forget_process_sets()
         gw.shutdown()
@@ -69,7 +69,7 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
     broadcast them from the returned rank afterwards. `device` is accepted as in Horovod, which
     allocates zeros there; here none are needed.
     """
-    finish_everything()
+    hooks.prepare_to_join()
     group = process_set.group
     return group.ranks()[group.join()]
 

@@ -74,8 +74,8 @@ def broadcast_optimizer_state(
 ) -> None:
     """Gives every rank the optimizer state and options of `root_rank`, whatever it had before.
 
-    Residuals belong to their rank, and are left alone. `model` is accepted as in Horovod, which
-    needs it to find sparse parameters; here it has no use.
+    Residuals stay with their rank, unless the root alone has just loaded them from a checkpoint.
+    `model` is accepted as in Horovod, which needs it to find sparse parameters; here it has no use.
     """
     is_root = gw.rank() == root_rank
     if isinstance(optimizer, Distributed):

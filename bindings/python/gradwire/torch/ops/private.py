@@ -4,14 +4,17 @@ scripts/lint refuses such a name anywhere else.
 """
 
 import contextlib
+import functools
+import importlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, _compile, nn
 from torch._C import _distributed_c10d
-from torch.amp import GradScaler
+from torch._subclasses import meta_utils
+from torch.amp.grad_scaler import GradScaler, OptState
 from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
@@ -33,6 +36,19 @@ def wraps_other_tensors(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def _storage_users(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+_SOLE_USER = _storage_users(torch.empty(1, device="cpu"))
+
+
+def aliases(tensor: Tensor) -> int:
+    """How many other tensors use this one's memory."""
+    return 0 if tensor.is_sparse else _storage_users(tensor) - _SOLE_USER
+
+
 @contextlib.contextmanager
 def outside_forward() -> Iterator[None]:
     """Sets aside what an interrupted forward pass has switched on."""
@@ -48,14 +64,102 @@ def outside_forward() -> Iterator[None]:
         yield
 
 
-# Modules
+# Autograd
 
-BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
+
+def wrap_backward(around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Has `around(run)` take the place of each backward pass that accumulates into `.grad`."""
+    engine: Any = vars(torch.autograd)["_engine_run_backward"]
+
+    @functools.wraps(engine)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad"):
+            return around(lambda: engine(*args, **kwargs))
+        return engine(*args, **kwargs)
+
+    # The tracer patches both for a while, and then restores both from the second.
+    for module in (torch.autograd, torch.autograd.graph):
+        vars(module)["_engine_run_backward"] = never_compiled(run)
+
+
+def gradient_hooks(parameter: Tensor) -> int:
+    """How many hooks run after the parameter's gradient has been accumulated."""
+    return len(parameter._post_accumulate_grad_hooks or ())
+
+
+def reconnect_gradient_hooks(parameter: Tensor) -> None:
+    """torch.utils.swap_tensors leaves a parameter its hooks, but autograd no longer calls them."""
+    with no_subclass_dispatch():
+        if (hooks := parameter._post_accumulate_grad_hooks) is not None:
+            parameter._post_accumulate_grad_hooks = hooks
+
+
+# torch.compile
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Like torch.compiler.disable, but the compiler is imported only at the first call."""
+    return cast(_Function, _compile._disable_dynamo(function))
+
+
+def call_before_compiling(callback: Callable[..., None]) -> None:
+    """Call this again after torch.compiler.reset(), which forgets the callback."""
+    handler = importlib.import_module("torch._dynamo").callback_handler
+    if callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
+
+
+@contextlib.contextmanager
+def outside_compiler() -> Iterator[None]:
+    """Optimizers round differently while they believe that they are being traced."""
+    # Each release keeps the flag behind this function somewhere else.
+    before, torch.compiler.is_compiling = torch.compiler.is_compiling, lambda: False
+    try:
+        yield
+    finally:
+        torch.compiler.is_compiling = before
+
+
+def report_traced_tensors(report: Callable[[Tensor], None]) -> None:
+    """From now on, calls `report` with each tensor that the compiler takes as an input."""
+    describer: Any = meta_utils.MetaTensorDescriber
+    identify = describer.get_tensor_id
+
+    def identify_and_report(self: object, tensor: Tensor) -> Any:
+        report(tensor)
+        return identify(self, tensor)
+
+    describer.get_tensor_id = identify_and_report
 
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether `module` is what torch.compile returned."""
     return "_orig_mod" in module._modules
+
+
+def compiled_call(module: nn.Module) -> Any:
+    """What module.compile() has put in the place of the module's call, or None."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    module._compiled_call_impl = call
+
+
+# Modules
+
+BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
+
+
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    """A quick parameters(recurse=False), with those in the module's parameter lists and dicts."""
+    found: list[Tensor] = [each for each in module._parameters.values() if each is not None]
+    for child in module._modules.values():
+        if isinstance(child, (nn.ParameterList, nn.ParameterDict)):
+            found += own_parameters(child)
+    return found
 
 
 # Optimizers
@@ -66,13 +170,32 @@ def note_step_for_scheduler(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def has_step_pre_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or torch_optimizer._global_optimizer_pre_hooks)
+def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    return [
+        *torch_optimizer._global_optimizer_pre_hooks.values(),
+        *optimizer._optimizer_step_pre_hooks.values(),
+    ]
 
 
-def found_inf_per_device(scaler: GradScaler, optimizer: Optimizer) -> dict[Any, Tensor]:
-    """What the scaler has found in the optimizer's gradients since its last update()."""
-    return scaler._found_inf_per_device(optimizer)
+#: GradScaler.step() reads this attribute of an optimizer just before it looks at the gradients.
+UNSCALES_ITSELF = "_step_supports_amp_scaling"
+
+
+def loss_scale(scaler: GradScaler) -> Tensor | None:
+    """The scale where it lies, or None before the scaler's first use."""
+    return scaler._get_scale_async()
+
+
+def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
+    """Whether the scaler has been through the optimizer's gradients since its last update()."""
+    return bool(scaler._found_inf_per_device(optimizer))
+
+
+def declare_unscaled_and_finite(scaler: GradScaler, optimizer: Optimizer) -> None:
+    """Keeps the scaler from touching the optimizer's gradients in this step."""
+    state = scaler._per_optimizer_states[id(optimizer)]
+    state["found_inf_per_device"] = {torch.device("cpu"): torch.zeros((), device="cpu")}
+    state["stage"] = OptState.UNSCALED
 
 
 # torch.distributed

@@ -4,49 +4,76 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-import gradwire as gw
-from gradwire.handle import Handle
+from gradwire.torch.gradients.bucket import Transfer
 from gradwire.torch.gradients.first_use import FirstUse
-from gradwire.torch.gradients.reducer import Round
+from gradwire.torch.gradients.reduction import Reduction
 from gradwire.torch.gradients.use_order import UseOrder
+
+
+def updates_separately(optimizer: Optimizer) -> bool:
+    """Whether step() on some of the parameters does to them just what step() on all would.
+
+    That cannot be seen from outside: another step() may take a norm over all parameters, count its
+    calls, step an inner optimizer or run collectives.
+    """
+    is_stock = _bare_step(type(optimizer)).__module__.startswith("torch.optim.")
+    return bool(getattr(optimizer, "updates_parameters_separately", is_stock))
 
 
 @dataclass(slots=True)
 class _Update:
-    handle: Handle[object]
-    gradient: Tensor
+    transfer: Transfer
+    gradient: Tensor | None
     group: int
+    unscale: Tensor | None
 
 
 class DeferredStep:
     """Runs the unmodified step() of `base` on stand-ins that hold only some of the parameters."""
 
-    def __init__(self, base: type[Optimizer], order: UseOrder) -> None:
-        self._base, self._order = base, order
-        # PyTorch wraps step() to run the step hooks, which are due once a step and not per batch.
-        self._step: Callable[[Optimizer], object] = inspect.unwrap(
-            base.step, stop=lambda function: not getattr(function, "hooked", False)
+    def __init__(self, base: type[Optimizer], model: nn.Module) -> None:
+        self._updates = _Updates(base)
+        self.first_use = FirstUse(
+            model, self._updates.is_ready, self._updates.wait, self._updates.apply
         )
-        self.first_use = FirstUse(self._is_ready, self._apply)
+
+    def start(
+        self,
+        optimizer: Optimizer,
+        reduction: Reduction,
+        order: UseOrder,
+        unscale: Tensor | None,
+        commit: Callable[[], None],
+    ) -> None:
+        """Defers the step on the reduction's gradients, which are to be multiplied by `unscale`."""
+        parameters = self._updates.prepare(optimizer, reduction, unscale)
+        aliased = [p for each in reduction.transfers if each.is_aliased() for p in each.parameters]
+        self.first_use.watch(order.sorted(parameters), commit, aliased)
+
+
+class _Updates:
+    def __init__(self, base: type[Optimizer]) -> None:
+        self._base, self._step = base, _bare_step(base)
         self._updates: dict[int, _Update] = {}
-        self._round: Round | None = None
+        self._reduction: Reduction | None = None
         self._attributes: dict[str, Any] = {}
         self._options: list[dict[str, Any]] = []
-        self._unscale: Tensor | None = None
 
-    def start(self, optimizer: Optimizer, closed: Round, unscale: Tensor | None) -> None:
-        """Defers the step that `closed` holds the gradients of, to be multiplied by `unscale`."""
-        self._round, self._unscale = closed, unscale
+    def prepare(
+        self, optimizer: Optimizer, reduction: Reduction, unscale: Tensor | None
+    ) -> list[Tensor]:
+        """Notes all that the updates will need, and returns the parameters that have one."""
+        self._reduction = reduction
         self._attributes = {
             name: OrderedDict() if name.endswith("_hooks") else value
             for name, value in vars(optimizer).items()
-            if name not in ("step", "grad_scale", "found_inf")
+            if name not in ("step", "grad_scale", "found_inf", "_gradwire")
         }
         # A scheduler will have changed the learning rate by the time that the update runs.
         self._options = [
@@ -54,55 +81,53 @@ class DeferredStep:
             for group in optimizer.param_groups
         ]
         groups = {id(p): i for i, each in enumerate(optimizer.param_groups) for p in each["params"]}
-        pending = []
-        for handle, parameters, gradients in closed.parts:
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                if gradient is not None and id(parameter) in groups:
-                    self._updates[id(parameter)] = _Update(handle, gradient, groups[id(parameter)])
-                    pending.append(parameter)
-        self.first_use.watch(self._order.sorted(pending))
+        self._updates, parameters = {}, []
+        for bucket, transfer in reduction.transfers.items():
+            for parameter in bucket.parameters:
+                if (gradient := parameter.grad) is not None:
+                    key = id(parameter)
+                    self._updates[key] = _Update(transfer, gradient, groups[key], unscale)
+                    parameters.append(parameter)
+        return parameters
 
-    def _is_ready(self, parameter: Tensor) -> bool:
-        return self._updates[id(parameter)].handle.done()
+    def is_ready(self, parameter: Tensor) -> bool:
+        return self._updates[id(parameter)].transfer.done()
 
-    def _apply(self, parameters: list[Tensor]) -> None:
-        updates = [self._updates.pop(id(parameter)) for parameter in parameters]
-        closed = self._round
-        if not self._updates:
-            self._round = None
-        if closed is not None:
-            closed.census.wait()
+    def wait(self, parameters: list[Tensor]) -> None:
+        assert self._reduction is not None
+        self._reduction.wait(dict.fromkeys(self._updates[id(p)].transfer for p in parameters))
+
+    def apply(self, parameters: list[Tensor]) -> None:
+        updates = [self._updates[id(parameter)] for parameter in parameters]
         members: dict[int, list[Tensor]] = {}
         for parameter, update in zip(parameters, updates, strict=True):
-            update.handle.wait()
-            if self._unscale is not None:
-                update.gradient.mul_(self._unscale)
+            update.transfer.deliver()
+            if update.unscale is not None and update.gradient is not None:
+                update.gradient.mul_(update.unscale.to(update.gradient.device))
+                update.unscale = None
             members.setdefault(update.group, []).append(parameter)
+        if not members:
+            return
 
+        stand_in = object.__new__(self._base)
+        groups = [{**self._options[index], "params": each} for index, each in members.items()]
+        vars(stand_in).update(self._attributes, param_groups=groups)
         since_set = [parameter.grad for parameter in parameters]
         try:
             for parameter, update in zip(parameters, updates, strict=True):
                 parameter.grad = update.gradient
-            self._step_on(members)
+            self._step(stand_in)
         finally:
             for parameter, gradient in zip(parameters, since_set, strict=True):
                 parameter.grad = gradient
+        for update in updates:
+            update.gradient = None
 
-    def _step_on(self, members: dict[int, list[Tensor]]) -> None:
-        groups = [{**self._options[index], "params": each} for index, each in members.items()]
-        stand_in = object.__new__(self._base)
-        vars(stand_in).update(self._attributes, param_groups=groups)
-        self._step(stand_in)
 
-        kept = [(self._options[index], group) for index, group in zip(members, groups, strict=True)]
-        for before, after in [(self._attributes, vars(stand_in)), *kept]:
-            for key, value in after.items():
-                is_ours = key in ("params", "param_groups") or key.startswith("_warned")
-                if not is_ours and before.get(key) is not value:
-                    raise gw.StateError(
-                        f"{self._base.__name__}.step() keeps '{key}' across parameters, so it "
-                        "cannot update them one by one: train it without overlap_forward"
-                    )
+def _bare_step(base: type[Optimizer]) -> Callable[[Optimizer], object]:
+    """PyTorch wraps step() to run the step hooks, which are due once a step and not per batch."""
+    step = inspect.unwrap(base.step, stop=lambda function: not getattr(function, "hooked", False))
+    return cast("Callable[[Optimizer], object]", step)
 
 
 def _snapshot(option: Any) -> Any:

@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import gradwire as gw
 from gradwire.store import KeyDescription
+from gradwire.torch.gradients.accumulation import checked_passes
 from gradwire.torch.gradients.first_use import FirstUse
-from gradwire.torch.gradients.reducer import checked_passes
 from gradwire.torch.gradients.use_order import UseOrder
 from gradwire.torch.store import table as store_table
 
@@ -64,7 +64,7 @@ class StoreOptimizer:
             else:
                 self._frozen[name] = parameter
         self._order = UseOrder(slot.parameter for slot in self._slots.values())
-        self._first_use = FirstUse(self._is_ready, self._finish)
+        self._first_use = FirstUse(model, self._is_ready, self._wait, self._finish)
         self._paused = False
         self._one_call: bool | None = None
         kv.call_after_load(self.pull)
@@ -88,7 +88,8 @@ class StoreOptimizer:
             slot.passes, slot.pushed = 0, False
         self._one_call = None
         self._order.next_step()
-        self._first_use.watch(self._order.sorted(slot.parameter for slot in self._slots.values()))
+        parameters = self._order.sorted(slot.parameter for slot in self._slots.values())
+        self._first_use.watch(parameters, lambda: None)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -177,6 +178,11 @@ class StoreOptimizer:
     def _is_ready(self, parameter: Tensor) -> bool:
         handle = self._slots[id(parameter)].handle
         return handle is None or handle.done()
+
+    def _wait(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            if (handle := self._slots[id(parameter)].handle) is not None:
+                handle.wait()
 
     def _finish(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:

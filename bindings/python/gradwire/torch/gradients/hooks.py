@@ -1,0 +1,164 @@
+"""The one place where gradwire hears of backward passes and gradients.
+
+A parameter has one owner at a time, and the newest takes over: two would each send its gradient.
+
+Autograd has no hook for the start or the end of a pass, so its engine's call is wrapped. Inferring
+them from gradient hooks would need one on every parameter, which costs more than reducing a small
+gradient does, and would miss a pass that raises and a parameter that is new.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from gradwire.torch.gradients import watch
+from gradwire.torch.ops import private
+
+_serials = itertools.count()
+# In the order of their making, which is the same on all ranks.
+_owners: "weakref.WeakValueDictionary[int, Owner]" = weakref.WeakValueDictionary()
+_owner_by_parameter: "weakref.WeakValueDictionary[int, Owner]" = weakref.WeakValueDictionary()
+
+
+class Owner:
+    """Whatever sends the gradients of some parameters. Its claims end when it is deleted.
+
+    Every owner hears of every pass. A pass within a pass, as in reentrant checkpointing, is part
+    of the outer one, and torch.autograd.grad() is no pass.
+    """
+
+    #: Whether an optimizer may step on the `.grad` that this owner leaves.
+    averages_gradients = False
+
+    def __init__(self) -> None:
+        #: Whether one of this owner's hooks has run since the pass began.
+        self.in_pass = False
+        self._claims: dict[int, Tensor] = {}
+        self._hooks: dict[int, RemovableHandle] = {}
+        weakref.finalize(self, _remove_all, self._hooks)
+        _owners[next(_serials)] = self
+        _follow_passes()
+
+    def claim(self, parameters: Iterable[Tensor], *, hooked: bool = True) -> None:
+        """Takes parameters over. on_gradient() is called for those that are `hooked`."""
+        wanted = list(parameters)
+        taken: dict[Owner, list[Tensor]] = {}
+        for parameter in wanted:
+            if (owner := owner_of(parameter)) not in (None, self):
+                taken.setdefault(owner, []).append(parameter)
+        for owner, lost in taken.items():
+            owner.release(lost)
+            owner.give_up(lost)
+        self.release(wanted)
+        for parameter in wanted:
+            self._claims[id(parameter)] = parameter
+            _owner_by_parameter[id(parameter)] = self
+            if hooked:
+                self._hooks[id(parameter)] = _attach(self, parameter)
+
+    def release(self, parameters: Iterable[Tensor]) -> None:
+        for key in map(id, parameters):
+            if self._claims.pop(key, None) is not None:
+                del _owner_by_parameter[key]
+            if (hook := self._hooks.pop(key, None)) is not None:
+                hook.remove()
+
+    def owns(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._claims
+
+    def before_pass(self) -> None:
+        """A backward pass is about to start. It may not reach this owner's parameters."""
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        """The pass has added to `parameter.grad`. A nested pass may add to it again."""
+
+    def end_pass(self) -> None:
+        """The pass has ended, or raised. Submit here, and do not wait: others may not have yet."""
+
+    def after_pass(self) -> None:
+        """Every owner has submitted, and backward() returns after this."""
+
+    def give_up(self, parameters: list[Tensor]) -> None:
+        """A newer owner is taking these over."""
+
+    def before_join(self) -> None:
+        """This rank is out of data, and will have taken fewer steps than some others."""
+
+
+def owner_of(parameter: Tensor) -> Owner | None:
+    return _owner_by_parameter.get(id(parameter))
+
+
+def prepare_to_join() -> None:
+    watch.finish_everything()
+    for owner in list(_owners.values()):
+        owner.before_join()
+
+
+def _attach(owner: Owner, parameter: Tensor) -> RemovableHandle:
+    alive = weakref.ref(owner)
+
+    def hook(parameter: Tensor) -> None:
+        if (owner := alive()) is not None:
+            owner.in_pass = True
+            owner.on_gradient(parameter)
+
+    # PyTorch refuses a hook on a parameter that is frozen for the moment, or still lazy.
+    with private.no_subclass_dispatch():
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        private.reconnect_gradient_hooks(parameter)
+        parameter.requires_grad_(was_trainable)
+    return handle
+
+
+def _remove_all(hooks: dict[int, RemovableHandle]) -> None:
+    for hook in hooks.values():
+        hook.remove()
+
+
+class _Passes:
+    """Counts the passes under way, on all threads: a nested one may run on a device's thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: set[object] = set()
+
+    def around(self, run: Callable[[], Any]) -> Any:
+        owners: list[Owner] = []
+        try:
+            with self._lock:
+                is_first = not self._running
+                self._running.add(run)
+            if is_first:
+                for owner in list(_owners.values()):
+                    owner.in_pass = False
+                    owner.before_pass()
+                    owners.append(owner)
+            return run()
+        finally:
+            self._running.discard(run)
+            if owners:
+                _end(owners)
+
+
+def _end(owners: list[Owner]) -> None:
+    # One owner's error must not keep another from submitting what the other ranks wait for.
+    with contextlib.ExitStack() as stack:
+        for owner in reversed(owners):
+            stack.callback(owner.end_pass)
+    for owner in owners:
+        owner.after_pass()
+
+
+@functools.cache
+def _follow_passes() -> None:
+    private.wrap_backward(_Passes().around)
