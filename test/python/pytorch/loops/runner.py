@@ -4,11 +4,13 @@ import argparse
 import collections
 import contextlib
 import itertools
+import json
 import shutil
 import sys
 import tempfile
 import traceback
 import warnings
+import zlib
 from pathlib import Path
 
 import torch
@@ -47,17 +49,18 @@ class Runner:
     def _fault_of(self, loop: Loop, seed: int) -> str | None:
         folder = self.folder / str(next(self.runs))
         fault, weights = self._run(loop, folder)
+        digests = {name: zlib.crc32(each.double().numpy()) for name, each in weights.items()}
         try:
-            faults = self.meeting.allgather((fault or "").encode() + b"\0").decode().split("\0")
+            lines = self.meeting.allgather(json.dumps([fault, digests]).encode() + b"\n")
         except gw.Error:
             print(f"Seed {seed} ended the job:\n{loop}\n{fault}", file=sys.stderr)
             raise
         shutil.rmtree(folder, ignore_errors=True)
+        faults, everyones = zip(*map(json.loads, lines.splitlines()), strict=True)
         if any(faults):
             return next(f"On rank {rank}, {text}" for rank, text in enumerate(faults) if text)
-        for name, mine in weights.items():
-            if not (self.meeting.allgather(mine[None]) == mine).all():
-                return f"In the end the ranks hold different bits of {name}"
+        if any(theirs != digests for theirs in everyones):
+            return f"In the end the ranks' weights differ in some bits: {everyones}"
         return None
 
     def _run(self, loop: Loop, folder: Path):
