@@ -65,6 +65,21 @@ struct TableOptions {
   std::string init = "zeros";
   std::uint64_t seed = 0;
   DType dtype = DType::kFloat32;
+  /// A row that starts as zeros whatever `init` says, such as an embedding's padding.
+  std::optional<std::int64_t> zero_row{};
+};
+
+/// The values that `options.init` and `options.seed` draw for one row of a table.
+TensorView draw_row(std::int64_t row, std::int64_t width, const TableOptions& options);
+
+/// What a dense push brings to its round.
+enum class PushKind : std::uint8_t {
+  /// Its gradient, as one term of the sum.
+  kTerm,
+  /// The term that this worker last sent ahead with stage_async. It names no gradient.
+  kStaged,
+  /// The sum itself, in place of every worker's term. Of several, the lowest rank's holds.
+  kSum,
 };
 
 struct SaveOptions {
@@ -85,6 +100,10 @@ struct AccessOptions {
   std::optional<TensorView> out{};
   /// For a dense push: replaces the codec that set_gradient_compression chose.
   std::optional<Compression> compression{};
+  /// Only a kTerm is compressed.
+  PushKind kind = PushKind::kTerm;
+  /// For a push to a dense key: has the shards keep the sum of its round, for pull_sum_async.
+  bool keep_sum = false;
 };
 
 /// One key's part in a call on a list of keys.
@@ -93,6 +112,8 @@ struct Access {
   /// A push without one adds nothing to its round. If no worker has one, the key stays as it is.
   std::optional<TensorView> gradient{};
   AccessOptions options{};
+  /// Makes the access a row-sparse push of the rows in `gradient`. It pulls nothing.
+  std::optional<TensorView> row_ids{};
 };
 
 /// The sorted, unique int64 ids of a row-sparse pull, and their rows.
@@ -172,6 +193,21 @@ class KVStore {
   Rows row_sparse_pull(const Key& key, const TensorView& row_ids,
                        const AccessOptions& options = {});
 
+  /// Replaces the value that the key's next update, or the next save, starts from, and keeps the
+  /// optimizer's state. Pulls until then still see the last update's result, so that all workers
+  /// get the same. If several workers overwrite a key, the lowest rank's value holds.
+  Handle overwrite_async(const Key& key, TensorView value, AccessOptions options = {});
+  /// Sends a dense key's gradient ahead, uncompressed. It waits on the shards for a kStaged push,
+  /// and has no effect without one. Staging again replaces it.
+  Handle stage_async(const Key& key, TensorView gradient, AccessOptions options = {});
+  /// In kSync, the sum that a dense key's next round would have, with no update. It waits until
+  /// every other worker has made this call too, or has pushed that round.
+  Handle preview_async(Access access);
+  /// The summed gradient of this worker's last round, if a push asked to keep it, and else zeros.
+  Handle pull_sum_async(const Key& key, AccessOptions options = {});
+  /// How many other workers have pushed the key's next round, and so wait for this one.
+  int pushes_waiting(const Key& key);
+
   /// The rate of the key's next update. Like a pull, it follows this worker's pushes.
   double learning_rate(const Key& key);
 
@@ -186,6 +222,8 @@ class KVStore {
 
   [[nodiscard]] StoreOptions options() const;
   [[nodiscard]] std::optional<Optimizer> optimizer() const;
+  /// The codec of the key's dense pushes.
+  [[nodiscard]] Compression gradient_compression(const Key& key) const;
   /// In the order in which they were made.
   [[nodiscard]] std::vector<KeyDescription> keys() const;
 

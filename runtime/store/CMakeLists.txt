@@ -23,6 +23,7 @@ gradwire_layer(gradwire_store
     service/protocol.cpp
     service/round.cpp
     service/server.cpp
+    service/server_pending.cpp
     service/store_service.cpp
     service/worker.cpp
     store.cpp

@@ -81,11 +81,25 @@ void Client::submit(std::vector<Transfer> transfers) {
         fmt::format("a worker may have at most {} pushes and pulls pending: wait for some first",
                     kMaxPendingOperations));
   }
+  track_staging(transfers);
   // Queued, so that a trainer never waits for the lock of a coordinator that is streaming.
   driver_->enqueue([service, transfers = std::move(transfers)]() mutable {
     service->submit(std::move(transfers));
   });
   submitted_ += count;
+}
+
+void Client::track_staging(const std::vector<Transfer>& transfers) {
+  for (const Transfer& transfer : transfers) {
+    if (transfer.kind != PushKind::kStaged || staged_.contains(transfer.key)) continue;
+    throw StateError(
+        fmt::format("no gradient is staged for the store's key {}: call stage_async first",
+                    to_string(catalog.keys()[transfer.key]->key)));
+  }
+  for (const Transfer& transfer : transfers) {
+    if (transfer.verb == Verb::kStage) staged_.insert(transfer.key);
+    if (transfer.kind == PushKind::kStaged && pushes(transfer.verb)) staged_.erase(transfer.key);
+  }
 }
 
 Handle Client::submit(Transfer transfer) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "runtime/store/catalog.hpp"
@@ -49,6 +50,8 @@ class Client {
  private:
   /// Returns whether this is the first time.
   bool begin_leaving();
+  /// Refuses the use of a staged gradient that the shards do not have.
+  void track_staging(const std::vector<Transfer>& transfers);
 
   std::shared_ptr<Driver> driver_;
   /// The coordinator owns it, and frees the shard once every worker has left.
@@ -57,6 +60,8 @@ class Client {
   std::mutex leaving_mutex_;
   bool left_ = false;
   std::uint64_t submitted_ = 0;
+  /// The keys for which the shards hold a gradient of this worker.
+  std::set<std::size_t> staged_;
 };
 
 }  // namespace gradwire::store

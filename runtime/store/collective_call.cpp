@@ -76,6 +76,7 @@ void CollectiveCall::agree_and_settle(const std::string& arguments, Rounds round
   client_.with_service([&](StoreService& service) { service.worker().settle(counts, settled); });
   wait(settled);
   together([] {});
+  client_.with_service([](StoreService& service) { service.server().apply_overwrites(); });
 }
 
 std::vector<std::string> CollectiveCall::gather(const std::function<std::string()>& work) {

@@ -42,9 +42,21 @@ void require_pushable(const store::Client& client, const store::KeyInfo& key) {
 
 Transfer push_transfer(const store::Catalog& catalog, const store::KeyInfo& key, Verb verb,
                        std::optional<TensorView> gradient, AccessOptions options) {
-  if (!gradient) return empty_push_transfer(key, options);
-  if (!options.compression) options.compression = catalog.compression(key);
-  return whole_transfer(key, verb, std::move(*gradient), options, catalog.fragment_bytes());
+  if (!gradient && options.kind == PushKind::kTerm) return empty_push_transfer(key, options);
+  if (!options.compression && options.kind == PushKind::kTerm)
+    options.compression = catalog.compression(key);
+  return whole_transfer(key, verb, std::move(gradient), options, catalog.fragment_bytes());
+}
+
+Transfer row_transfer(const store::Client& client, const store::KeyInfo& key,
+                      const TensorView& row_ids, const TensorView& rows, AccessOptions options) {
+  const store::Catalog& catalog = client.catalog;
+  if (!options.compression && catalog.has_own_codec(key)) {
+    options.compression = catalog.compression(key);  // to be refused
+  }
+  gpu::Port& gpu = client.gpu();
+  return row_push_transfer(key, store::fetch(row_ids, gpu), store::fetch(rows, gpu), options,
+                           catalog.fragment_bytes());
 }
 
 /// Checks every access before it submits any.
@@ -53,11 +65,16 @@ std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access>
   std::vector<Transfer> transfers;
   std::vector<Handle> handles;
   std::set<std::size_t> pushed;
-  for (auto& [name, gradient, options] : accesses) {
+  for (auto& [name, gradient, options, row_ids] : accesses) {
     const store::KeyPointer key = catalog.at(name);
+    if (row_ids && !(pushes(verb) && gradient)) {
+      throw InvalidArgument(
+          fmt::format("row ids for {} go with a push of their rows", to_string(name)));
+    }
     // A pushpull shares its fragments only if each one carries a whole piece both ways.
+    const bool covers_pieces = !key->table && (gradient || options.kind == PushKind::kStaged);
     const bool pulls_apart =
-        verb == Verb::kPull || (verb == Verb::kPushPull && (key->table || !gradient));
+        !pushes(verb) || (verb == Verb::kPushPull && !row_ids && !covers_pieces);
     const std::optional<TensorView> like = options.out ? std::nullopt : gradient;
     if (pushes(verb)) {
       require_pushable(client, *key);
@@ -67,19 +84,33 @@ std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access>
       }
       AccessOptions for_push = options;
       if (pulls_apart) for_push.out.reset();
-      transfers.push_back(push_transfer(catalog, *key, pulls_apart ? Verb::kPush : verb,
-                                        std::move(gradient), std::move(for_push)));
+      transfers.push_back(row_ids
+                              ? row_transfer(client, *key, *row_ids, *gradient, std::move(for_push))
+                              : push_transfer(catalog, *key, pulls_apart ? Verb::kPush : verb,
+                                              std::move(gradient), std::move(for_push)));
+      transfers.back().keep_sum = options.keep_sum && !key->table;
       if (pulls_apart) add_device_leg(transfers.back(), client.gpu(), nullptr);
       options.compression.reset();
     }
     if (pulls_apart) {
-      transfers.push_back(whole_transfer(*key, Verb::kPull, {}, options, catalog.fragment_bytes()));
+      transfers.push_back(whole_transfer(*key, pushes(verb) ? Verb::kPull : verb, {}, options,
+                                         catalog.fragment_bytes()));
     }
     add_device_leg(transfers.back(), client.gpu(), like && pushes(verb) ? &*like : nullptr);
     handles.push_back(client.handle(transfers.back().completion));
   }
   client.submit(std::move(transfers));
   return handles;
+}
+
+/// For the verbs that write all of a key outside its rounds.
+Handle submit_write(store::Client& client, Verb verb, Access access) {
+  const store::Catalog& catalog = client.catalog;
+  Transfer transfer = whole_transfer(*catalog.at(access.key), verb, access.gradient, access.options,
+                                     catalog.fragment_bytes());
+  add_device_leg(transfer, client.gpu(),
+                 access.gradient && !access.options.out ? &*access.gradient : nullptr);
+  return client.submit(std::move(transfer));
 }
 
 /// The caller may free its tensors once this throws, so one key's error waits for the others.
@@ -156,16 +187,7 @@ std::vector<TensorView> KVStore::pushpull(std::vector<Access> accesses) {
 
 Handle KVStore::row_sparse_push_async(const Key& key, const TensorView& row_ids,
                                       const TensorView& rows, AccessOptions options) {
-  const store::Catalog& catalog = client_->catalog;
-  const store::KeyPointer info = catalog.at(key);
-  require_pushable(*client_, *info);
-  if (!options.compression && catalog.has_own_codec(*info)) {
-    options.compression = catalog.compression(*info);  // to be refused
-  }
-  gpu::Port& gpu = client_->gpu();
-  return client_->submit(row_push_transfer(*info, store::fetch(row_ids, gpu),
-                                           store::fetch(rows, gpu), options,
-                                           catalog.fragment_bytes()));
+  return push_async({Access{key, rows, std::move(options), row_ids}}).front();
 }
 
 void KVStore::row_sparse_push(const Key& key, const TensorView& row_ids, const TensorView& rows,
@@ -189,12 +211,36 @@ Rows KVStore::row_sparse_pull(const Key& key, const TensorView& row_ids,
   return {pending.ids, pending.rows.wait()};
 }
 
+Handle KVStore::overwrite_async(const Key& key, TensorView value, AccessOptions options) {
+  return submit_write(*client_, Verb::kOverwrite, {key, std::move(value), std::move(options)});
+}
+
+Handle KVStore::stage_async(const Key& key, TensorView gradient, AccessOptions options) {
+  return submit_write(*client_, Verb::kStage, {key, std::move(gradient), std::move(options)});
+}
+
+Handle KVStore::preview_async(Access access) {
+  if (client_->options.mode != StoreMode::kSync) {
+    throw StateError("an async store has no rounds, and so no sum to preview");
+  }
+  return submit_write(*client_, Verb::kPreview, std::move(access));
+}
+
+Handle KVStore::pull_sum_async(const Key& key, AccessOptions options) {
+  return submit(*client_, Verb::kSum, {Access{key, {}, std::move(options)}}).front();
+}
+
+int KVStore::pushes_waiting(const Key& key) {
+  const Handle count = client_->submit(number_transfer(*client_->catalog.at(key), Verb::kWaiting));
+  return static_cast<int>(count.wait().values<double>().front());
+}
+
 double KVStore::learning_rate(const Key& key) {
   const store::KeyPointer info = client_->catalog.at(key);
   if (!client_->catalog.has_optimizer()) {
     throw StateError("the store has no learning rate: call set_optimizer first");
   }
-  return client_->submit(rate_transfer(*info)).wait().values<double>().front();
+  return client_->submit(number_transfer(*info, Verb::kRate)).wait().values<double>().front();
 }
 
 void KVStore::close() { client_->close(); }
@@ -202,6 +248,10 @@ void KVStore::close() { client_->close(); }
 StoreOptions KVStore::options() const { return client_->options; }
 
 std::optional<Optimizer> KVStore::optimizer() const { return client_->catalog.optimizer(); }
+
+Compression KVStore::gradient_compression(const Key& key) const {
+  return client_->catalog.compression(*client_->catalog.at(key));
+}
 
 std::vector<KeyDescription> KVStore::keys() const {
   std::vector<KeyDescription> descriptions;

@@ -2,6 +2,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "gradwire/limits.hpp"
 #include "runtime/store/checkpoint/manifest.hpp"
 #include "runtime/store/collective_call.hpp"
@@ -70,6 +72,20 @@ std::vector<KeyPointer> find_keys(const store::Catalog& catalog, const std::vect
 
 }  // namespace
 
+TensorView draw_row(std::int64_t row, std::int64_t width, const TableOptions& options) {
+  if (row < 0 || width < 0 || !is_floating(options.dtype)) {
+    throw InvalidArgument(
+        fmt::format("no {} table of width {} has a row {}", to_string(options.dtype), width, row));
+  }
+  const TensorView drawn = allocate(store::master_type(options.dtype), {width});
+  store::RowInitializer(options.init, options.seed)
+      .fill({.first = static_cast<std::size_t>(row), .count = 1}, width, drawn.dtype,
+            store::address(drawn));
+  TensorView values = allocate(options.dtype, {width});
+  store::convert(drawn.dtype, store::address(drawn), values.dtype, store::address(values), width);
+  return values;
+}
+
 void KVStore::init(const Key& key, const TensorView& value) {
   validate(value);
   const TensorView on_host = store::fetch(value, client_->gpu());
@@ -96,13 +112,22 @@ void KVStore::init(const Key& key, const TensorView& value) {
 void KVStore::init_rows(const Key& key, std::int64_t rows, std::int64_t width,
                         const TableOptions& options) {
   const store::RowInitializer initializer(options.init, options.seed);
+  const std::optional<std::int64_t> zero_row = options.zero_row;
+  if (zero_row && (*zero_row < 0 || *zero_row >= rows)) {
+    throw InvalidArgument(fmt::format("the row {} is out of range for {} rows", *zero_row, rows));
+  }
   CollectiveCall call(*client_, "init_rows");
   const KeyPointer info =
       place_new_key(client_->catalog, {key, options.dtype, {rows, width}, true});
-  call.agree(fmt::format("{}, {}, {}", to_string(key), describe(*info), initializer.describe()));
+  call.agree(fmt::format("{}, {}, {}{}", to_string(key), describe(*info), initializer.describe(),
+                         zero_row ? fmt::format(", zeros in row {}", *zero_row) : ""));
 
   const auto fill = [&](const TensorView& values) {
     initializer.fill(info->layout.part(client_->rank), width, values.dtype, store::address(values));
+    if (zero_row && *zero_row % client_->size == client_->rank) {
+      std::fill_n(store::address(values, *zero_row / client_->size * width),
+                  width * size_of(values.dtype), std::byte{});
+    }
   };
   make_key(*client_, call, info, fill, [] {});
 }

@@ -232,7 +232,17 @@ void run_store(Job& job, std::optional<double> clip_norm) {
         job.submit(rank, row_push_transfer(*key, view(ids), rows, {}, kSliceBytes));
         job.submit(rank, row_pull_transfer(*key, view(ids), {}, kSliceBytes).second);
       }
-      job.submit(rank, rate_transfer(*dense));
+      job.submit(rank, number_transfer(*dense, Verb::kRate));
+      job.submit(rank, number_transfer(*dense, Verb::kWaiting));
+      for (const Verb verb : {Verb::kOverwrite, Verb::kStage}) {
+        job.submit(rank, whole_transfer(*dense, verb, ones({30, 5}), {}, kSliceBytes));
+      }
+      for (const Verb verb : {Verb::kPreview, Verb::kPushPull}) {
+        job.submit(rank,
+                   whole_transfer(*dense, verb, {}, {.kind = PushKind::kStaged, .keep_sum = true},
+                                  kSliceBytes));
+      }
+      job.submit(rank, whole_transfer(*dense, Verb::kSum, {}, {}, kSliceBytes));
     }
     job.finish_pending();
   }

@@ -33,16 +33,21 @@ std::optional<TensorView> import_optional(nb::handle tensor) {
   return tensor.is_none() ? std::nullopt : std::optional(import_tensor(tensor));
 }
 
-/// Each entry is a tuple of a key, a gradient, an output and a priority.
+/// `entry` is a tuple of a key, a gradient, an output, a priority, a PushKind, keep_sum and row
+/// ids.
+Access to_access(nb::handle entry, const std::optional<Compression>& compression) {
+  return {to_key(nb::cast<Name>(entry[0])),
+          import_optional(entry[1]),
+          {nb::cast<int>(entry[3]), import_optional(entry[2]), compression,
+           nb::cast<PushKind>(entry[4]), nb::cast<bool>(entry[5])},
+          import_optional(entry[6])};
+}
+
 template <ListCall kCall>
 nb::list start(KVStore& store, const nb::list& entries,
                const std::optional<Compression>& compression) {
   std::vector<Access> accesses;
-  for (const nb::handle entry : entries) {
-    accesses.push_back({to_key(nb::cast<Name>(entry[0])),
-                        import_optional(entry[1]),
-                        {nb::cast<int>(entry[3]), import_optional(entry[2]), compression}});
-  }
+  for (const nb::handle entry : entries) accesses.push_back(to_access(entry, compression));
   nb::list handles;
   for (Handle& handle : without_gil([&] { return (store.*kCall)(std::move(accesses)); })) {
     handles.append(PyHandle(std::move(handle)));
@@ -66,6 +71,22 @@ nb::tuple row_sparse_pull_async(KVStore& store, const Name& key, nb::handle row_
   return nb::make_tuple(export_tensor(pending.ids), PyHandle(std::move(pending.rows)));
 }
 
+template <Handle (KVStore::*kCall)(const Key&, TensorView, AccessOptions)>
+PyHandle write_async(KVStore& store, const Name& key, nb::handle value, int priority) {
+  const TensorView tensor = import_tensor(value);
+  return PyHandle(without_gil([&] { return (store.*kCall)(to_key(key), tensor, {priority}); }));
+}
+
+PyHandle preview_async(KVStore& store, nb::handle entry) {
+  const Access access = to_access(entry, std::nullopt);
+  return PyHandle(without_gil([&] { return store.preview_async(access); }));
+}
+
+PyHandle pull_sum_async(KVStore& store, const Name& key, nb::handle out) {
+  const TensorView tensor = import_tensor(out);
+  return PyHandle(without_gil([&] { return store.pull_sum_async(to_key(key), {.out = tensor}); }));
+}
+
 void bind_collective_calls(nb::class_<KVStore>& store) {
   store
       .def(
@@ -78,9 +99,11 @@ void bind_collective_calls(nb::class_<KVStore>& store) {
       .def(
           "init_rows",
           [](KVStore& self, const Name& key, std::int64_t rows, std::int64_t width,
-             const std::string& init, std::uint64_t seed, std::string_view dtype) {
-            self.init_rows(to_key(key), rows, width, {init, seed, parse_dtype(dtype)});
+             const std::string& init, std::uint64_t seed, std::string_view dtype,
+             std::optional<std::int64_t> zero_row) {
+            self.init_rows(to_key(key), rows, width, {init, seed, parse_dtype(dtype), zero_row});
           },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
           WithoutGil())
       .def(
           "set_optimizer",
@@ -120,6 +143,10 @@ void bind_collective_calls(nb::class_<KVStore>& store) {
 void bind_store(nb::module_& module) {
   const auto any = nb::arg().none();
   const nb::arg value;
+  nb::enum_<PushKind>(module, "PushKind")
+      .value("TERM", PushKind::kTerm)
+      .value("STAGED", PushKind::kStaged)
+      .value("SUM", PushKind::kSum);
   nb::class_<KVStore> store(module, "KVStore", nb::is_final());
   store
       .def(
@@ -133,6 +160,18 @@ void bind_store(nb::module_& module) {
       .def("pushpull_async", &start<&KVStore::pushpull_async>, value, any)
       .def("row_sparse_push_async", &row_sparse_push_async, value, any, any, value, any)
       .def("row_sparse_pull_async", &row_sparse_pull_async, value, any, value)
+      .def("overwrite_async", &write_async<&KVStore::overwrite_async>)
+      .def("stage_async", &write_async<&KVStore::stage_async>)
+      .def("preview_async", &preview_async)
+      .def("pull_sum_async", &pull_sum_async)
+      .def("compresses",
+           [](const KVStore& self, const Name& key) {
+             return self.gradient_compression(to_key(key)).enabled();
+           })
+      .def(
+          "pushes_waiting",
+          [](KVStore& self, const Name& key) { return self.pushes_waiting(to_key(key)); },
+          WithoutGil())
       .def(
           "learning_rate",
           [](KVStore& self, const Name& key) { return self.learning_rate(to_key(key)); },
@@ -151,6 +190,10 @@ void bind_store(nb::module_& module) {
         return keys;
       });
   bind_collective_calls(store);
+  module.def("draw_row", [](std::int64_t row, std::int64_t width, const std::string& init,
+                            std::uint64_t seed, std::string_view dtype) {
+    return export_tensor(draw_row(row, width, {init, seed, parse_dtype(dtype)}));
+  });
 }
 
 }  // namespace gradwire::python

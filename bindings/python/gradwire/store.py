@@ -73,8 +73,13 @@ class KVStore:
         init: str = "zeros",
         seed: int = 0,
         dtype: Any = "float32",
+        *,
+        zero_row: int | None = None,
     ) -> None:
-        """Builds a table on its shards, from "zeros", "normal:STD" or "uniform:A"."""
+        """Builds a table on its shards, from "zeros", "normal:STD" or "uniform:A".
+
+        `zero_row` starts as zeros, as an embedding's padding does.
+        """
         if not isinstance(init, str):
             raise InvalidArgument(f'init must be text such as "normal:0.01", not {init!r}')
         self.native.init_rows(
@@ -84,6 +89,7 @@ class KVStore:
             init,
             _integer("seed", seed, bits=65) % 2**64,
             getattr(dtype, "__name__", str(dtype)).removeprefix("torch."),
+            None if zero_row is None else _integer("zero_row", zero_row),
         )
 
     def set_optimizer(self, name: str, **options: Any) -> None:
@@ -281,7 +287,7 @@ class KVStore:
         else:
             priorities = [_priority(priority)] * len(keys)
         values, outs = _for_each("values", key, value), _for_each("outputs", key, out)
-        entries = list(zip(keys, values, outs, priorities, strict=True))
+        entries = [(*entry, _core.PushKind.TERM, False, None) for entry in zip(keys, values, outs, priorities, strict=True)]
         call = getattr(self.native, f"{verb}_async")
         natives = call(entries, None if compression is None else _codec(compression))
         handles = [

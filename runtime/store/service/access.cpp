@@ -55,7 +55,9 @@ bool overlaps_shifted(const TensorView& input, const TensorView& output) {
 
 void refuse_compression(const KeyInfo& key, const AccessOptions& options) {
   if (options.compression && options.compression->enabled()) {
-    refuse(key.key, "compression applies to dense pushes only, not to row-sparse ones or to pulls");
+    refuse(
+        key.key,
+        "compression applies to dense pushes only, not to row-sparse or staged ones or to pulls");
   }
 }
 
@@ -132,12 +134,24 @@ void require_compressible(const KeyInfo& key) {
   }
 }
 
-Transfer whole_transfer(const KeyInfo& key, Verb verb, TensorView input,
+Transfer whole_transfer(const KeyInfo& key, Verb verb, std::optional<TensorView> input,
                         const AccessOptions& options, std::size_t fragment_bytes) {
   Transfer transfer{.key = key.id, .verb = verb, .priority = options.priority};
-  if (writes(verb)) {
-    require_like(key, "the gradient", input, key.shape);
-    transfer.input = contiguous(std::move(input));
+  if (sums(verb)) transfer.kind = options.kind;
+  const bool is_term = transfer.kind == PushKind::kTerm;
+  if (key.table &&
+      (!is_term || verb == Verb::kStage || verb == Verb::kPreview || verb == Verb::kSum)) {
+    refuse(key.key, "only a dense key's gradient can be staged, or its sum be read or pushed");
+  }
+  if (writes(verb) && input.has_value() == (transfer.kind == PushKind::kStaged)) {
+    refuse(key.key, "give a gradient, or else use the staged one");
+  }
+  if (writes(verb) && input) {
+    require_like(key, sums(verb) || verb == Verb::kStage ? "the gradient" : "the value", *input,
+                 key.shape);
+    transfer.input = contiguous(std::move(*input));
+  }
+  if (pushes(verb) && is_term) {
     transfer.compression = options.compression.value_or(Compression{});
     validate(transfer.compression);
     if (transfer.compression.enabled()) require_compressible(key);
@@ -145,7 +159,7 @@ Transfer whole_transfer(const KeyInfo& key, Verb verb, TensorView input,
     refuse_compression(key, options);
   }
   set_output(key, key.shape, options, transfer);
-  if (verb == Verb::kPushPull && transfer.input.is_contiguous() &&
+  if (writes(verb) && reads(verb) && input && transfer.input.is_contiguous() &&
       overlaps_shifted(transfer.input, transfer.output)) {
     refuse(key.key, "the output overlaps the gradient without being the same memory");
   }
@@ -163,6 +177,7 @@ Transfer empty_push_transfer(const KeyInfo& key, const AccessOptions& options) {
 Transfer row_push_transfer(const KeyInfo& key, const TensorView& row_ids, const TensorView& rows,
                            const AccessOptions& options, std::size_t fragment_bytes) {
   refuse_compression(key, options);
+  if (options.kind != PushKind::kTerm) refuse(key.key, "a row-sparse push is one term of a sum");
   std::vector<std::int64_t> ids = read_ids(key, row_ids);
   const bool nothing = ids.empty() && rows.shape == Shape{0};
   if (!nothing) {
@@ -195,8 +210,8 @@ std::pair<TensorView, Transfer> row_pull_transfer(const KeyInfo& key, const Tens
   return {std::move(unique), std::move(transfer)};
 }
 
-Transfer rate_transfer(const KeyInfo& key) {
-  Transfer transfer{.key = key.id, .verb = Verb::kRate, .priority = INT_MAX};
+Transfer number_transfer(const KeyInfo& key, Verb verb) {
+  Transfer transfer{.key = key.id, .verb = verb, .priority = INT_MAX};
   transfer.plan.fragments.emplace_back();
   transfer.completion->result = transfer.output = allocate(DType::kFloat64, {});
   return transfer;

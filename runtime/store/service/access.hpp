@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 
 #include "runtime/store/service/worker.hpp"
@@ -13,7 +14,7 @@ namespace gradwire::store {
 void require_compressible(const KeyInfo& key);
 
 /// An access to all of a key. `options.compression` is the codec in force.
-Transfer whole_transfer(const KeyInfo& key, Verb verb, TensorView input,
+Transfer whole_transfer(const KeyInfo& key, Verb verb, std::optional<TensorView> input,
                         const AccessOptions& options, std::size_t fragment_bytes);
 
 /// A push that adds nothing to its round.
@@ -28,7 +29,7 @@ std::pair<TensorView, Transfer> row_pull_transfer(const KeyInfo& key, const Tens
                                                   const AccessOptions& options,
                                                   std::size_t fragment_bytes);
 
-/// Its result is a float64 scalar.
-Transfer rate_transfer(const KeyInfo& key);
+/// For a verb that reads a number. Its result is a float64 scalar.
+Transfer number_transfer(const KeyInfo& key, Verb verb);
 
 }  // namespace gradwire::store

@@ -3,8 +3,8 @@
 // the push behind it, and so the next round, from starting until its values have been sent.
 #pragma once
 
-#include <cstring>
 #include <list>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -12,21 +12,26 @@
 
 namespace gradwire::store {
 
+using SharedBytes = std::shared_ptr<const std::vector<std::byte>>;
+
+inline SharedBytes share_copy(ConstBytes bytes) {
+  return std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
+}
+
 class Lane {
  public:
-  /// The payload stays where it is, until keep_last.
-  void append(Request request) {
+  /// Unless `storage` holds it, the payload stays where it is, until keep_last.
+  void append(Request request, SharedBytes storage = {}) {
     if (pushes(request.verb) && request.last) ++whole_pushes_;
-    entries_.push_back({std::move(request)});
+    entries_.push_back({std::move(request), std::move(storage)});
   }
   /// Copies the last request's payload out of its message. One that was applied at once needs none.
   void keep_last() {
     Entry& entry = entries_.back();
     ConstBytes& payload = entry.request.payload;
     if (entry.storage || payload.empty()) return;
-    entry.storage = allocate_bytes(payload.size());
-    std::memcpy(entry.storage.get(), payload.data(), payload.size());
-    payload = {entry.storage.get(), payload.size()};
+    entry.storage = share_copy(payload);
+    payload = *entry.storage;
   }
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
@@ -34,6 +39,17 @@ class Lane {
   /// Whether a push is first, with all its fragments.
   [[nodiscard]] bool has_push() const { return pushes(head().verb) && whole_pushes_ > 0; }
 
+  /// Whether a preview is first, and still lacks its sum.
+  [[nodiscard]] bool has_preview() const { return head().verb == Verb::kPreview && !previewed_; }
+  /// Makes the preview a read of `sum`.
+  void answer_preview(SharedBytes sum) {
+    Entry& entry = entries_.front();
+    entry.request.payload = *sum;
+    entry.storage = std::move(sum);
+    previewed_ = true;
+  }
+
+  /// Lists the fragments of the push or preview that is first.
   void list_push(std::vector<const Request*>& fragments) const {
     for (const Entry& entry : entries_) {
       fragments.push_back(&entry.request);
@@ -52,22 +68,25 @@ class Lane {
   }
 
   /// Whether a read is first, and its reply has not been queued.
-  [[nodiscard]] bool has_read() const { return !pushes(head().verb) && !replying_; }
+  [[nodiscard]] bool has_read() const {
+    return !pushes(head().verb) && !has_preview() && !replying_;
+  }
   void begin_reply() { replying_ = true; }
   void pop_read() {
-    replying_ = false;
+    replying_ = previewed_ = false;
     entries_.pop_front();
   }
 
  private:
   struct Entry {
     Request request;
-    Memory storage{};
+    SharedBytes storage{};
   };
 
   std::list<Entry> entries_;
   std::size_t whole_pushes_ = 0;
   bool replying_ = false;
+  bool previewed_ = false;
 };
 
 }  // namespace gradwire::store

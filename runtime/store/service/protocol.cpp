@@ -18,7 +18,7 @@ void write_request(WireWriter& writer, const Request& request) {
     writer.number(number);
   }
   writer.signed_number(request.priority);
-  writer.number((request.last ? 1 : 0) | (request.sparse ? 2 : 0));
+  writer.number((request.last ? 1 : 0) | (request.sparse ? 2 : 0) | (request.keep_sum ? 4 : 0));
   if (request.sparse) {
     writer.number(request.rows.size());
     std::size_t previous = 0;
@@ -27,6 +27,7 @@ void write_request(WireWriter& writer, const Request& request) {
     writer.number(request.first);
     writer.number(request.count);
   }
+  if (sums(request.verb)) writer.choice(request.kind);
   if (!pushes(request.verb)) return;
   writer.choice(request.compression.kind);
   if (request.compression.enabled()) writer.fixed(request.compression.parameter);
@@ -43,9 +44,10 @@ Request read_request(WireReader& reader) {
   request.piece = reader.number();
   request.epoch = reader.number();
   request.priority = static_cast<int>(reader.signed_number());
-  const std::uint64_t flags = reader.number(3);
+  const std::uint64_t flags = reader.number(7);
   request.last = (flags & 1) != 0;
   request.sparse = (flags & 2) != 0;
+  request.keep_sum = (flags & 4) != 0;
   if (request.sparse) {
     request.rows.resize(reader.length());
     std::size_t previous = 0;
@@ -54,6 +56,7 @@ Request read_request(WireReader& reader) {
     request.first = reader.number(kMaxIndex);
     request.count = reader.number(kMaxIndex);
   }
+  if (sums(request.verb)) request.kind = reader.choice(PushKind::kSum);
   if (pushes(request.verb)) {
     request.compression.kind = reader.choice(CodecKind::kTopK);
     if (request.compression.enabled()) request.compression.parameter = reader.fixed<double>();

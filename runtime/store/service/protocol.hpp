@@ -13,6 +13,7 @@
 
 #include "common/wire.hpp"
 #include "gradwire/compression.hpp"
+#include "gradwire/store.hpp"
 
 namespace gradwire::store {
 
@@ -35,19 +36,33 @@ enum class Verb : std::uint8_t {
   kPush,
   kPushPull,
   kPull,
-  kRate,    // reads the learning rate
-  kAssign,  // writes rank 0's value into a new key
+  kRate,       // reads the learning rate
+  kSum,        // reads the last round's summed gradient
+  kWaiting,    // counts the pushes that the next round has so far
+  kStage,      // leaves a gradient on the shard, for a later push
+  kPreview,    // brings a gradient, and reads the sum that the next round would have
+  kOverwrite,  // replaces the value that the next update starts from
+  kAssign,     // writes rank 0's value into a new key
 };
 
 constexpr std::string_view noun(Verb verb) {
-  constexpr std::array<std::string_view, 5> kNouns{"push", "pushpull", "pull", "learning_rate",
-                                                   "init"};
+  constexpr std::array<std::string_view, 10> kNouns{
+      "push",           "pushpull", "pull",    "learning_rate", "pull_sum",
+      "pushes_waiting", "stage",    "preview", "overwrite",     "init"};
   return kNouns[static_cast<std::size_t>(verb)];
 }
 
 constexpr bool pushes(Verb verb) { return verb == Verb::kPush || verb == Verb::kPushPull; }
-constexpr bool writes(Verb verb) { return pushes(verb) || verb == Verb::kAssign; }
-constexpr bool reads(Verb verb) { return verb != Verb::kPush && verb != Verb::kAssign; }
+/// Whether its gradient goes into a sum.
+constexpr bool sums(Verb verb) { return pushes(verb) || verb == Verb::kPreview; }
+/// Whether a shard takes it on arrival, outside the worker's lane.
+constexpr bool deposits(Verb verb) {
+  return verb == Verb::kStage || verb == Verb::kOverwrite || verb == Verb::kAssign;
+}
+constexpr bool writes(Verb verb) { return sums(verb) || deposits(verb); }
+constexpr bool reads(Verb verb) { return verb != Verb::kPush && !deposits(verb); }
+/// Whether the reply is one float64, from the key's first piece.
+constexpr bool reads_number(Verb verb) { return verb == Verb::kRate || verb == Verb::kWaiting; }
 
 /// Numbers a worker's accesses to keys, in the order made.
 using Ticket = std::uint64_t;
@@ -77,6 +92,7 @@ struct Request {
   int priority = 0;
   /// Whether it ends what the access has for this piece.
   bool last = true;
+  bool keep_sum = false;
 
   /// It addresses these rows, ascending, if it is sparse, and otherwise these elements.
   bool sparse = false;
@@ -84,9 +100,10 @@ struct Request {
   std::size_t first = 0;
   std::size_t count = 0;
 
+  PushKind kind = PushKind::kTerm;
   Compression compression{};
   PushCall call{};
-  /// Of a verb that writes.
+  /// Of a verb that writes. It is empty if the gradient was staged.
   ConstBytes payload{};
 };
 

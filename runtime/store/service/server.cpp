@@ -28,10 +28,15 @@ std::size_t elements_in(const KeyInfo& key, const Piece& piece, const Request& r
 /// Nothing that another rank sends may reach outside the piece or the payload.
 void check_bounds(const KeyInfo& key, const Piece& piece, const Request& request) {
   const std::size_t end = piece.first + piece.count;
+  if (request.kind != PushKind::kTerm || request.verb == Verb::kSum ||
+      request.verb == Verb::kStage || request.verb == Verb::kPreview) {
+    WireReader::require(!request.sparse && !request.compression.enabled() && request.last &&
+                        request.count == piece.count);
+  }
   if (!request.sparse) {
     WireReader::require(request.first >= piece.first && request.first + request.count <= end);
   } else {
-    WireReader::require(request.verb != Verb::kAssign);
+    WireReader::require(!deposits(request.verb));
     WireReader::require(request.rows.empty() ||
                         (piece.count > 0 && request.rows.front() >= piece.first / key.row_width() &&
                          request.rows.back() < divide_up(end, key.row_width())));
@@ -39,7 +44,7 @@ void check_bounds(const KeyInfo& key, const Piece& piece, const Request& request
   if (request.compression.enabled()) {
     WireReader::require(!request.sparse && master_type(key.dtype) == DType::kFloat32);
     validate(request.compression);
-  } else if (writes(request.verb)) {
+  } else if (writes(request.verb) && request.kind != PushKind::kStaged) {
     WireReader::require(request.payload.size() ==
                         elements_in(key, piece, request) * size_of(key.dtype));
   }
@@ -94,20 +99,17 @@ void Server::on_request(int worker, Request request) {
   WireReader::require(where.shard == rank_);
   check_bounds(info, where, request);
 
-  if (request.verb == Verb::kAssign) {
-    const TensorView& values = key.holding.values;
-    convert(info.dtype, request.payload.data(), values.dtype,
-            address(values, where.offset + request.first - where.first), request.count);
-    outbox_.notice(worker, Record::kApplied).number(request.ticket);
-    return;
-  }
   ServedPiece& piece = key.pieces[where.slot];
   piece.key = &key;
   piece.where = where;
+  if (deposits(request.verb)) return deposit(piece, worker, request);
+  WireReader::require(request.verb != Verb::kPreview || options_.mode == StoreMode::kSync);
+  SharedBytes storage =
+      request.kind == PushKind::kStaged ? claim_staged(piece, worker, request) : nullptr;
   // A shard's first piece of a key stands for the key's round.
   const bool counts = options_.mode == StoreMode::kSync && where.slot == 0 &&
                       pushes(request.verb) && request.last && !piece.lanes.contains(worker);
-  piece.lanes[worker].append(std::move(request));
+  piece.lanes[worker].append(std::move(request), std::move(storage));
   if (counts && absent(piece, -1).late == 0) ++stats_.times_last[worker];
   advance(piece);
   if (const auto lane = piece.lanes.find(worker); lane != piece.lanes.end()) {
@@ -155,6 +157,7 @@ std::map<std::size_t, RankSet> Server::holdups(int worker) const {
 
 void Server::advance(ServedPiece& piece) {
   while (!piece.clipping && enter_epoch(piece)) {
+    answer_previews(piece);
     start_replies(piece);
     if (!(options_.mode == StoreMode::kSync ? run_round(piece) : run_first_push(piece))) return;
   }
@@ -194,24 +197,37 @@ void Server::reply(ServedPiece& piece, int worker) {
   const Holding& holding = piece.key->holding;
   Lane& lane = piece.lanes.at(worker);
   const Request& request = lane.head();
-  const bool rate = request.verb == Verb::kRate;
+  const bool number = reads_number(request.verb);
   const std::size_t bytes =
-      rate ? sizeof(double)
-           : elements_in(*holding.info, piece.where, request) * size_of(holding.info->dtype);
+      number ? sizeof(double)
+             : elements_in(*holding.info, piece.where, request) * size_of(holding.info->dtype);
 
   WireWriter& writer = outbox_.fragment_to(worker, bytes);
   writer.choice(Record::kReply);
   writer.number(request.ticket);
   writer.number(request.fragment);
   begin_payload(writer, bytes);
-  if (rate) {
-    writer.fixed(optimizer_ ? holding.rate(*optimizer_, piece.where.slot) : 0.0);
+  if (number) {
+    writer.fixed(number_for(piece, request.verb));
+  } else if (request.verb == Verb::kPreview) {
+    writer.raw(request.payload);
+  } else if (request.verb == Verb::kSum) {
+    writer.raw(*(piece.kept_sum ? piece.kept_sum : as_reply(piece, {})));
   } else {
     write_values(holding, piece.where, request, writer);
   }
   lane.pop_read();
   if (lane.empty()) piece.lanes.erase(worker);
   advance(piece);
+}
+
+double Server::number_for(const ServedPiece& piece, Verb verb) const {
+  if (verb == Verb::kRate) {
+    return optimizer_ ? piece.key->holding.rate(*optimizer_, piece.where.slot) : 0.0;
+  }
+  return static_cast<double>(std::ranges::count_if(piece.lanes, [&](const auto& entry) {
+    return entry.second.has_push() && entry.second.head().epoch == piece.epoch;
+  }));
 }
 
 bool Server::run_round(ServedPiece& piece) {
@@ -255,13 +271,18 @@ bool Server::run_first_push(ServedPiece& piece) {
   return true;
 }
 
-RoundSum Server::sum_pushes(const ServedPiece& piece, bool may_borrow) const {
+RoundSum Server::sum_pushes(const ServedPiece& piece, bool may_borrow) {
   std::vector<const Request*> fragments;
   for (const int worker : piece.pushers) piece.lanes.at(worker).list_push(fragments);
+  const auto whole = std::ranges::find(fragments, PushKind::kSum, &Request::kind);
+  if (whole != fragments.end()) fragments = {*whole};
   return sum_round(*piece.key->holding.info, piece.where, fragments, may_borrow);
 }
 
 void Server::update(ServedPiece& piece, const RoundSum& sum, double clip_factor) {
+  apply_overwrites(piece);
+  const auto keeps = [&](int worker) { return piece.lanes.at(worker).head().keep_sum; };
+  piece.kept_sum = std::ranges::any_of(piece.pushers, keeps) ? as_reply(piece, sum) : nullptr;
   Holding& holding = piece.key->holding;
   holding.update(optimizer_, piece.where.slot, sum.runs, clip_factor);
   Progress& progress = holding.progress[piece.where.slot];
@@ -307,7 +328,10 @@ bool Server::holds_up(const ServedPiece& piece, int worker, int reader) const {
            piece.pushes[reader] - piece.pushes[worker] > *options_.staleness;
   }
   const auto lane = piece.lanes.find(worker);
-  return lane == piece.lanes.end() || !lane->second.has_push();
+  if (lane == piece.lanes.end()) return true;
+  const bool both_preview =
+      reader >= 0 && lane->second.has_preview() && piece.lanes.at(reader).has_preview();
+  return !lane->second.has_push() && !both_preview;
 }
 
 Server::Absent Server::absent(const ServedPiece& piece, int reader) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -30,6 +31,9 @@ class Server {
   void set_optimizer(std::optional<Optimizer> optimizer) { optimizer_ = std::move(optimizer); }
   [[nodiscard]] bool clips() const { return optimizer_ && optimizer_->clip_norm; }
 
+  /// Puts the overwrites that wait for an update into the values. No pull may be under way.
+  void apply_overwrites();
+
   void on_request(int worker, Request request);
   void on_squares(int shard, WireReader& reader) { tally_.on_squares(shard, reader); }
   void on_norm(const CallNorm& result);
@@ -40,6 +44,11 @@ class Server {
 
  private:
   struct ServedKey;
+  /// Values for the shard's arrays from `offset` on, in the key's type.
+  struct Overwrite {
+    std::size_t offset = 0;
+    SharedBytes values{};
+  };
   struct ServedPiece {
     ServedKey* key = nullptr;
     Piece where{};
@@ -52,6 +61,12 @@ class Server {
     /// A round's sum while it waits for the norm, and whose pushes it holds.
     std::optional<RoundSum> clipping{};
     std::vector<int> pushers{};
+    /// By worker.
+    std::map<int, SharedBytes> staged{};
+    /// By worker, the lowest rank last.
+    std::multimap<int, Overwrite, std::greater<>> overwrites{};
+    /// The last round's sum, if a push asked to keep it.
+    SharedBytes kept_sum{};
   };
   struct ServedKey {
     Holding holding;
@@ -63,15 +78,24 @@ class Server {
     std::optional<int> lost{};
   };
 
+  void deposit(ServedPiece& piece, int worker, const Request& request);
+  static void apply_overwrites(ServedPiece& piece);
+  /// All of the piece, in the key's type.
+  static SharedBytes as_reply(const ServedPiece& piece, const RoundSum& sum);
+  /// Makes the worker's staged gradient the request's payload, and returns what holds it.
+  static SharedBytes claim_staged(ServedPiece& piece, int worker, Request& request);
+
   void advance(ServedPiece& piece);
+  void answer_previews(ServedPiece& piece);
   bool enter_epoch(ServedPiece& piece) const;
   void start_replies(ServedPiece& piece);
   void reply(ServedPiece& piece, int worker);
+  [[nodiscard]] double number_for(const ServedPiece& piece, Verb verb) const;
 
   /// Each returns whether any push left its lane.
   bool run_round(ServedPiece& piece);
   bool run_first_push(ServedPiece& piece);
-  RoundSum sum_pushes(const ServedPiece& piece, bool may_borrow) const;
+  static RoundSum sum_pushes(const ServedPiece& piece, bool may_borrow);
   void update(ServedPiece& piece, const RoundSum& sum, double clip_factor);
   void release_pushes(ServedPiece& piece, std::optional<Failure> failure);
   void notify_failure(int worker, Ticket ticket, Failure failure);

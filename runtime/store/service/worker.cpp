@@ -53,7 +53,8 @@ void Worker::submit(std::vector<Transfer> transfers, bool one_norm) {
     live.call = call;
     live.submitted = host_.now();
     live.unsent = live.plan.fragments.size();
-    live.unapplied = writes(live.verb) ? key.info->layout.piece_count() : 0;
+    live.unapplied =
+        writes(live.verb) && live.verb != Verb::kStage ? key.info->layout.piece_count() : 0;
     live.unanswered = reads(live.verb) ? live.unsent : 0;
     ++unfinished_;
     ++host_.stats().operations;
@@ -134,7 +135,7 @@ void Worker::on_reply(WireReader& reader) {
     convert(dtype, values.raw(count * size_of(dtype)).data(), dtype, address(live.output, offset),
             count);
   };
-  if (live.verb == Verb::kRate) {
+  if (reads_number(live.verb)) {
     receive(0, 1);
   } else {
     live.plan.for_each_run(*keys_[live.key].info, fragment, receive);
@@ -222,10 +223,18 @@ void Worker::start_next(KeyState& key) {
     coming_down_.insert(live.key);
     return;
   }
+  // A shard gives an overwrite to the next update that it runs, which must not be an earlier one.
+  if (live.verb == Verb::kOverwrite && key.pushes_ahead > 0) {
+    held_back_.insert(live.key);
+    return;
+  }
   if (pushes(live.verb)) {
     // A bound on bytes alone would deadlock workers that push their keys in different orders.
     if (key.pushes_ahead >= kFreePushesAhead) {
-      const std::size_t charge = live.input.bytes() + live.unsent * kQueuedFragmentBytes;
+      const std::size_t bytes = live.kind == PushKind::kStaged
+                                    ? element_count(key.info->shape) * size_of(key.info->dtype)
+                                    : live.input.bytes();
+      const std::size_t charge = bytes + live.unsent * kQueuedFragmentBytes;
       if (bytes_ahead_ + charge > kRunAheadBytes) {
         held_back_.insert(live.key);
         return;
@@ -254,9 +263,11 @@ void Worker::send_fragment(Live& live, std::size_t index) {
                   .epoch = live.epoch,
                   .priority = live.priority,
                   .last = fragment.last,
+                  .keep_sum = live.keep_sum,
                   .sparse = plan.sparse,
                   .first = fragment.first,
                   .count = fragment.count,
+                  .kind = live.kind,
                   .call = live.call};
   if (plan.sparse) {
     const auto rows = std::span(plan.rows).subspan(fragment.first, fragment.count);
@@ -265,6 +276,7 @@ void Worker::send_fragment(Live& live, std::size_t index) {
 
   const std::size_t element_bytes = size_of(info.dtype);
   const bool encodes = live.compression.enabled() && fragment.count > 0;
+  const bool carries_values = writes(live.verb) && live.kind != PushKind::kStaged;
   ConstBytes block;
   std::size_t bytes = 0;
   if (encodes) {
@@ -274,7 +286,7 @@ void Worker::send_fragment(Live& live, std::size_t index) {
     host_.stats().bytes_before_compression += fragment.count * element_bytes;
     host_.stats().bytes_after_compression += block.size();
     bytes = block.size();
-  } else if (writes(live.verb)) {
+  } else if (carries_values) {
     plan.for_each_run(info, fragment,
                       [&](std::size_t, std::size_t count) { bytes += count * element_bytes; });
   }
@@ -285,7 +297,7 @@ void Worker::send_fragment(Live& live, std::size_t index) {
   if (writes(live.verb)) begin_payload(writer, bytes);
   if (encodes) {
     writer.raw(block);
-  } else if (writes(live.verb)) {
+  } else if (carries_values) {
     plan.for_each_run(info, fragment, [&](std::size_t offset, std::size_t count) {
       writer.raw({address(live.input, offset), count * element_bytes});
     });

@@ -34,6 +34,8 @@ struct Transfer {
   /// Both are contiguous. The output is copied to the completion's result if that lies elsewhere.
   TensorView input{};
   TensorView output{};
+  PushKind kind = PushKind::kTerm;
+  bool keep_sum = false;
   Compression compression{};
   std::shared_ptr<Completion> completion = std::make_shared<Completion>();
   /// Set if the input, which may then have strides, or the result is on a GPU.

@@ -35,6 +35,74 @@ TEST(StoreService, PushesAreSummedInTheOrderOfTheirRanks) {
   }
 }
 
+TEST(StoreService, AStagedGradientCountsOnlyOnceItIsPushed) {
+  StoreCluster cluster(2, 0);
+  const KeyInfo& w = cluster.add_key("w", {2});
+  cluster.submit(0, cluster.whole(w, Verb::kStage, {100, 200}));
+  cluster.submit(0, cluster.whole(w, Verb::kStage, {1, 2}));
+  cluster.push(1, w, {10, 20});
+  const Pending pull = cluster.pull(1, w);
+  cluster.settle();
+  const Pending waiting = cluster.submit(0, number_transfer(w, Verb::kWaiting));
+  cluster.settle();
+  EXPECT_FALSE(pull->done());
+  EXPECT_THAT(waiting->result.values<double>(), ElementsAre(1));
+  cluster.submit(0, whole_transfer(w, Verb::kPush, {}, {.kind = PushKind::kStaged}, 0));
+  cluster.settle();
+  EXPECT_THAT(result_of(pull), ElementsAre(11, 22));
+}
+
+TEST(StoreService, APreviewSumsPushesAndPreviewsAndUpdatesNothing) {
+  for (unsigned seed = 0; seed < 10; ++seed) {
+    StoreCluster cluster(3, seed);
+    cluster.set_optimizer({.kind = OptimizerKind::kSgd, .lr = 1});
+    const KeyInfo& w = cluster.add_key("w", {2});
+    const Pending first = cluster.submit(0, cluster.whole(w, Verb::kPreview, {1, 2}));
+    cluster.push(1, w, {10, 20});
+    cluster.settle();
+    cluster[0].investigate();
+    cluster.settle();
+    EXPECT_EQ(cluster[0].describe_wait(),
+              "the store's preview of 'w' waits for a push from rank 2");
+    const Pending second = cluster.submit(2, cluster.whole(w, Verb::kPreview, {100, 200}));
+    const Pending before = cluster.pull(2, w);
+    cluster.settle();
+    EXPECT_THAT(result_of(first), ElementsAre(111, 222));
+    EXPECT_THAT(result_of(second), ElementsAre(111, 222));
+    EXPECT_THAT(result_of(before), Each(0));
+
+    cluster.push(0, w, {1, 2});
+    cluster.submit(
+        2, cluster.whole(w, Verb::kPush, {3, 4}, {.kind = PushKind::kSum, .keep_sum = true}));
+    const Pending after = cluster.pull(1, w);
+    const Pending sum = cluster.submit(0, cluster.whole(w, Verb::kSum, {}));
+    cluster.settle();
+    EXPECT_THAT(result_of(after), ElementsAre(-3, -4));
+    EXPECT_THAT(result_of(sum), ElementsAre(3, 4));
+  }
+}
+
+TEST(StoreService, AnOverwriteWaitsForTheNextUpdateAndTheLowestRankWins) {
+  for (unsigned seed = 0; seed < 10; ++seed) {
+    StoreCluster cluster(2, seed);
+    cluster.set_optimizer({.kind = OptimizerKind::kSgd, .lr = 1});
+    const KeyInfo& w = cluster.add_key("w", {2});
+    cluster.push(0, w, {1, 2});
+    cluster.submit(0, cluster.whole(w, Verb::kOverwrite, {10, 20}));
+    cluster.push(0, w, {1, 2});
+    cluster.settle();
+    cluster.push(1, w, {1, 2});
+    cluster.settle();
+    const Pending late = cluster.pull(1, w);
+    cluster.submit(1, cluster.whole(w, Verb::kOverwrite, {70, 80}));
+    cluster.push(1, w, {0, 0});
+    const Pending next = cluster.pull(1, w);
+    cluster.settle();
+    EXPECT_THAT(result_of(late), ElementsAre(-2, -4));
+    EXPECT_THAT(result_of(next), ElementsAre(9, 18));
+  }
+}
+
 TEST(StoreService, AnUrgentKeyOvertakesALargeOneInBothDirections) {
   StoreCluster cluster(2, 0, {}, {.pace = {.window_bytes = 128 << 10}});
   const KeyInfo& large = cluster.add_key("large", {1 << 21});

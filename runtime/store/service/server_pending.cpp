@@ -1,0 +1,82 @@
+// What a shard holds for a round that has not begun: staged gradients, overwrites and previews.
+// None of them changes what a pull sees.
+#include <algorithm>
+
+#include "runtime/store/service/server.hpp"
+
+namespace gradwire::store {
+
+void Server::deposit(ServedPiece& piece, int worker, const Request& request) {
+  SharedBytes values = share_copy(request.payload);
+  if (request.verb == Verb::kStage) {
+    piece.staged[worker] = std::move(values);
+    return;
+  }
+  const std::size_t offset = piece.where.offset + request.first - piece.where.first;
+  piece.overwrites.emplace(worker, Overwrite{offset, std::move(values)});
+  // Other workers may still be pulling the last update's result, unless the key is new.
+  if (request.verb == Verb::kAssign) apply_overwrites(piece);
+  if (request.last) outbox_.notice(worker, Record::kApplied).number(request.ticket);
+}
+
+void Server::apply_overwrites() {
+  for (ServedKey& key : keys_) {
+    for (ServedPiece& piece : key.pieces) apply_overwrites(piece);
+  }
+}
+
+void Server::apply_overwrites(ServedPiece& piece) {
+  for (const auto& [worker, overwrite] : piece.overwrites) {
+    const Holding& holding = piece.key->holding;
+    const DType dtype = holding.info->dtype;
+    convert(dtype, overwrite.values->data(), holding.values.dtype,
+            address(holding.values, overwrite.offset), overwrite.values->size() / size_of(dtype));
+  }
+  piece.overwrites.clear();
+}
+
+SharedBytes Server::claim_staged(ServedPiece& piece, int worker, Request& request) {
+  const auto found = piece.staged.find(worker);
+  WireReader::require(found != piece.staged.end());
+  SharedBytes gradient = found->second;
+  if (pushes(request.verb)) piece.staged.erase(found);
+  request.payload = *gradient;
+  return gradient;
+}
+
+SharedBytes Server::as_reply(const ServedPiece& piece, const RoundSum& sum) {
+  const Holding& holding = piece.key->holding;
+  const DType dtype = holding.info->dtype;
+  const auto values = std::make_shared<std::vector<std::byte>>(piece.where.count * size_of(dtype));
+  for (const Run& run : sum.runs) {
+    convert(holding.values.dtype, run.gradient, dtype,
+            values->data() + (run.offset - piece.where.offset) * size_of(dtype), run.count);
+  }
+  return values;
+}
+
+void Server::answer_previews(ServedPiece& piece) {
+  const auto previews = [&](const auto& entry) {
+    return entry.second.has_preview() && entry.second.head().epoch == piece.epoch;
+  };
+  const auto reader = std::ranges::find_if(piece.lanes, previews);
+  if (reader == piece.lanes.end()) return;
+  const Absent missing = absent(piece, reader->first);
+  if (missing.late > 0 && !missing.lost) return;
+
+  for (const auto& [worker, lane] : piece.lanes) {
+    const bool has_term = lane.has_push() || lane.has_preview();
+    if (has_term && lane.head().epoch == piece.epoch) piece.pushers.push_back(worker);
+  }
+  const SharedBytes answer = as_reply(piece, sum_pushes(piece, true));
+  for (const int worker : std::exchange(piece.pushers, {})) {
+    Lane& lane = piece.lanes.at(worker);
+    if (!lane.has_preview()) continue;
+    if (missing.lost)
+      notify_failure(worker, lane.head().ticket, {Failure::kWorkerLost, *missing.lost});
+    outbox_.notice(worker, Record::kApplied).number(lane.head().ticket);
+    lane.answer_preview(answer);
+  }
+}
+
+}  // namespace gradwire::store
