@@ -16,7 +16,13 @@ include(CheckLanguage)
 check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # with PTX, which later GPUs compile when they load it
+    # The T4, and each later generation that this toolkit knows: a GPU runs the code of its own.
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+    string(REGEX MATCHALL "sm_(75|[89]0|[1-9][0-9]0)" generations "${known}")
+    list(SORT generations COMPARE NATURAL)
+    list(TRANSFORM generations REPLACE "sm_(.*)" "\\1-real" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+    # The newest has PTX too, which still later GPUs compile when they load it.
+    list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "-real" "" AT -1)
   endif()
   enable_language(CUDA)
   find_package(CUDAToolkit 12.5)

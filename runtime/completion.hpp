@@ -20,9 +20,14 @@ class Completion {
 
   TensorView result;
   std::vector<std::int64_t> received_splits;
+  /// Until its work is queued on a GPU: call it, under the coordinator's lock, to say that a caller
+  /// waits for that.
+  std::function<void()> hurry;
   /// Set, with `result`, once all work is queued on a GPU: it makes a stream wait for that work.
   /// Until done(), read both under the coordinator's lock.
   std::function<void(void* stream)> hold_up;
+  /// A stream has been made to wait, so the fields above are final.
+  std::atomic<bool> is_waited_on = false;
 
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   [[nodiscard]] const std::exception_ptr& error() const { return error_; }

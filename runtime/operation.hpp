@@ -26,7 +26,7 @@ struct Operation : Completion {
   TensorView input;
   /// On a GPU the copy has to wait until the tensor has been computed.
   bool needs_dense_copy = false;
-  /// Set for tensors on a GPU, until their streams have got to them.
+  /// Set for tensors on a GPU, unless their streams had got to them when they were negotiated.
   std::shared_ptr<gpu::Readiness> readiness;
   /// The caller's output, of any strides.
   std::optional<TensorView> out;

@@ -41,13 +41,17 @@ class DevicePacer {
     return settings_.slice_bytes.value_or(slice_bytes_);
   }
 
-  [[nodiscard]] bool has_room(std::size_t slices, std::size_t bytes) const {
+  /// A caller that `is_hurried` needs the slices queued now, and can bring nothing more urgent.
+  [[nodiscard]] bool has_room(std::size_t slices, std::size_t bytes, bool is_hurried) const {
+    if (is_hurried && bytes < kMostHurriedBytes) return true;
     return settings_.window_bytes ? bytes < *settings_.window_bytes : slices < kSlicesInFlight;
   }
 
  private:
   static constexpr std::size_t kLeastBytes = std::size_t{256} << 10;
   static constexpr std::size_t kMostBytes = std::size_t{64} << 20;
+  /// Bounds the scratch of the slices in flight.
+  static constexpr std::size_t kMostHurriedBytes = std::size_t{512} << 20;
   static constexpr double kSliceSeconds = 1e-3;
 
   PaceSettings settings_;

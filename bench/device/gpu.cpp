@@ -68,7 +68,7 @@ void Gpu::bare_allreduce(const TensorView& input, const TensorView& output, Redu
   if (!bare_) {
     gpu::NcclId id = job_.rank() == 0 ? context_->backend().new_nccl_id() : gpu::NcclId{};
     MPI_Bcast(id.data(), static_cast<int>(id.size()), MPI_CHAR, 0, MPI_COMM_WORLD);
-    bare_ = context_->start_nccl({id, job_.rank(), job_.size(), /*blocking=*/true});
+    bare_ = context_->backend().start_nccl({id, job_.rank(), job_.size(), /*blocking=*/true});
   }
   const gpu::NcclCall call{gpu::NcclCall::kAllreduce,
                            static_cast<const std::byte*>(input.data),

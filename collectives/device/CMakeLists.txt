@@ -3,6 +3,7 @@ gradwire_layer(gradwire_device
   SOURCES
     coder.cpp
     context.cpp
+    guarded_backend.cpp
     link.cpp
     port.cpp
     residual.cpp

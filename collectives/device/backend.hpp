@@ -64,7 +64,7 @@ class NcclCommunicator {
   virtual bool ready() = 0;
   /// Begins to free it, after all its calls have ended.
   virtual void close() = 0;
-  /// Begins to end its calls, which may never end otherwise.
+  /// Begins to end its calls, which may never end otherwise. Any thread may, at any time.
   virtual void abort() noexcept = 0;
   /// Waits for close or abort. Until one has ended, a call may yet reach the stream.
   [[nodiscard]] virtual bool ends_within(Duration limit) const = 0;
@@ -78,7 +78,7 @@ class Backend {
   /// The same for two ranks exactly if NCCL would see them on one GPU.
   [[nodiscard]] virtual std::string identity() const = 0;
 
-  /// Aligned to 256 bytes. Freeing may wait for the whole device.
+  /// Aligned to 256 bytes; null if there is no room. Freeing may wait for the whole device.
   virtual std::byte* allocate(Space space, std::size_t bytes) = 0;
   virtual void free(Space space, std::byte* memory) noexcept = 0;
 
@@ -90,6 +90,8 @@ class Backend {
   virtual void wait(Stream stream, RawEvent event) = 0;
 
   [[nodiscard]] virtual Stream stream(Queue queue) const = 0;
+  /// Whether a CUDA graph is taking down the stream's work, which then does not run.
+  virtual bool is_capturing(Stream stream) = 0;
   /// Between any two of device and pinned memory.
   virtual void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) = 0;
   virtual void launch(Stream stream, const Launch& launch) = 0;

@@ -29,6 +29,11 @@ TensorView tensor_in(Buffer memory, DType dtype, Shape shape) {
 
 }  // namespace
 
+std::atomic<bool>& has_foreign_nccl() {
+  static std::atomic<bool> flag = false;
+  return flag;
+}
+
 /// A buffer's deleter.
 struct Context::Loan {
   std::shared_ptr<Context> context;
@@ -39,7 +44,9 @@ struct Context::Loan {
 };
 
 Context::Context(std::unique_ptr<Backend> backend, int index, Duration patience)
-    : backend_(std::move(backend)), index_(index), patience_(patience) {}
+    : backend_(std::make_unique<GuardedBackend>(std::move(backend), patience)),
+      index_(index),
+      patience_(patience) {}
 
 Context::~Context() {
   for (const auto& [size, spares] : spare_memory_) {
@@ -51,26 +58,65 @@ Context::~Context() {
   for (RawEvent event : spare_events_) backend_->destroy_event(event);
 }
 
+// An event that a graph has captured can never be asked after, so such a stream is marked later.
+void Context::mark_users(Spare& spare) {
+  std::erase_if(spare.users, [&](Stream user) {
+    if (backend_->is_capturing(user)) return false;
+    backend_->record(spare.released.emplace_back(take_event()), user);
+    if (!backend_->is_capturing(user)) return true;
+    spare_events_.push_back(spare.released.back());  // another thread began to capture just then
+    spare.released.pop_back();
+    return false;
+  });
+}
+
+bool Context::is_unused(Spare& spare) {
+  mark_users(spare);
+  while (!spare.released.empty() && backend_->has_happened(spare.released.back())) {
+    spare_events_.push_back(spare.released.back());
+    spare.released.pop_back();
+  }
+  return spare.users.empty() && spare.released.empty();
+}
+
 std::byte* Context::reuse(Size size) {
   const std::lock_guard lock(mutex_);
   std::vector<Spare>& spares = spare_memory_[size];
-  const auto found = std::ranges::find_if(spares, [this](const Spare& spare) {
-    return std::ranges::all_of(spare.released,
-                               [this](RawEvent event) { return backend_->has_happened(event); });
-  });
-  if (found == spares.end()) return nullptr;
-  std::byte* const memory = found->memory;
-  spare_events_.insert(spare_events_.end(), found->released.begin(), found->released.end());
-  spares.erase(found);
-  return memory;
+  for (auto spare = spares.begin(); spare != spares.end(); ++spare) {
+    if (!is_unused(*spare)) continue;
+    std::byte* const memory = spare->memory;
+    spares.erase(spare);
+    return memory;
+  }
+  return nullptr;
+}
+
+std::byte* Context::allocate_anew(Size size) {
+  const auto [space, bytes] = size;
+  if (std::byte* const memory = backend_->allocate(space, bytes)) return memory;
+  std::vector<Spare> spares;
+  {
+    const std::lock_guard lock(mutex_);
+    for (auto& [kind, of_kind] : spare_memory_) {
+      if (kind.first == space) std::ranges::move(std::exchange(of_kind, {}), back_inserter(spares));
+    }
+  }
+  for (const Spare& spare : spares) {
+    for (RawEvent released : spare.released) wait(lend(released));
+    backend_->free(space, spare.memory);
+  }
+  if (std::byte* const memory = backend_->allocate(space, bytes)) return memory;
+  throw TransportError(fmt::format(
+      "CUDA failed to allocate {} bytes of {} memory for GPU {}: out of memory. Leave room for "
+      "residuals, results and a few slices, also beside what PyTorch has cached",
+      bytes, space == Space::kDevice ? "device" : "pinned", index_));
 }
 
 void Context::give_back(const Loan& loan, std::byte* memory) noexcept {
   try {
-    Spare spare{memory};
-    for (Stream user : loan.users)
-      backend_->record(spare.released.emplace_back(take_event()), user);
+    Spare spare{memory, loan.users};
     const std::lock_guard lock(mutex_);
+    mark_users(spare);
     spare_memory_[loan.size].push_back(std::move(spare));
   } catch (const std::exception&) {
     return;  // CUDA has failed or shut down. The memory is never reused, which is safe.
@@ -80,7 +126,7 @@ void Context::give_back(const Loan& loan, std::byte* memory) noexcept {
 Buffer Context::take(Space space, std::size_t bytes, std::optional<Stream> user) {
   const Size size{space, pooled_bytes(bytes)};
   std::byte* memory = reuse(size);
-  if (memory == nullptr) memory = backend_->allocate(space, size.second);
+  if (memory == nullptr) memory = allocate_anew(size);
   Loan loan{shared_from_this(), size};
   if (user) loan.users.push_back(*user);
   return {memory, std::move(loan)};
@@ -107,24 +153,39 @@ TensorView Context::allocate_pinned(DType dtype, Shape shape) {
 }
 
 RawEvent Context::take_event() {
-  const std::lock_guard lock(mutex_);
   if (spare_events_.empty()) return backend_->create_event();
   RawEvent event = spare_events_.back();
   spare_events_.pop_back();
   return event;
 }
 
+Event Context::lend(RawEvent event) {
+  return {event, [self = shared_from_this()](RawEvent released) {
+            const std::lock_guard lock(self->mutex_);
+            self->spare_events_.push_back(released);
+          }};
+}
+
 Event Context::mark(Stream stream) {
-  Event event(take_event(), [self = shared_from_this()](RawEvent released) {
-    const std::lock_guard lock(self->mutex_);
-    self->spare_events_.push_back(released);
-  });
-  backend_->record(event.get(), stream);
+  std::unique_lock lock(mutex_);
+  RawEvent taken = take_event();
+  lock.unlock();
+  Event event = lend(taken);
+  backend_->record(taken, stream);
   return event;
 }
 
 Event Context::mark(const TensorView& tensor) {
-  return tensor.event == nullptr ? mark(tensor.stream) : Event(Event(), tensor.event);
+  if (tensor.event != nullptr) return {Event(), tensor.event};
+  require_running_stream(tensor.stream);
+  return mark(tensor.stream);
+}
+
+void Context::require_running_stream(Stream stream) const {
+  if (!backend_->is_capturing(stream)) return;
+  throw InvalidArgument(
+      "a CUDA graph is capturing this stream, and cannot replay what the ranks must negotiate: "
+      "communicate outside the capture");
 }
 
 bool Context::has_happened(const Event& event) const { return backend_->has_happened(event.get()); }
@@ -187,31 +248,15 @@ TensorView Context::upload(const TensorView& from, Stream user) {
   return tensor;
 }
 
-std::shared_ptr<NcclCommunicator> Context::start_nccl(const NcclMember& member) {
-  std::shared_ptr<NcclCommunicator> communicator = backend_->start_nccl(member);
-  const std::lock_guard lock(mutex_);
-  std::erase_if(communicators_, [](const auto& known) { return known.expired(); });
-  communicators_.push_back(communicator);
-  return communicator;
-}
-
 bool Context::abort(Duration limit) {
-  std::vector<std::shared_ptr<NcclCommunicator>> live;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& known : communicators_) {
-      if (auto communicator = known.lock()) live.push_back(std::move(communicator));
-    }
-  }
-  // All at once: one's kernel may be queued behind another's.
-  for (const auto& communicator : live) communicator->abort();
-  if (!std::ranges::all_of(live, [&](const auto& one) { return one->ends_within(limit); }))
-    return false;
+  if (!backend_->abort_nccl(limit)) return false;
   try {
     return std::ranges::all_of(kQueues,
                                [&](Queue queue) { return happens_within(mark(queue), limit); });
   } catch (const TransportError&) {
     return true;  // after an error of its own, the device runs nothing more
+  } catch (const TimeoutError&) {
+    return false;
   }
 }
 
@@ -229,6 +274,12 @@ Readiness::Readiness(std::shared_ptr<Context> context, const TensorView* input,
 bool Readiness::has_come() {
   std::erase_if(awaited_, [this](const Event& event) { return context_->has_happened(event); });
   return awaited_.empty();
+}
+
+void Readiness::hold_up(Queue queue) {
+  for (const Event& event : std::exchange(awaited_, {})) {
+    context_->backend().wait(context_->stream(queue), event.get());
+  }
 }
 
 }  // namespace gradwire::gpu

@@ -1,7 +1,9 @@
-// A rank's GPU, with pools of memory and events: the steady state allocates neither, and nothing is
-// freed before the end, because freeing waits for the whole device. Any thread may use it.
+// A rank's GPU, with pools of memory and events: the steady state allocates neither. Freeing waits
+// for the whole device, so spare memory is freed only when there is no other. Any thread may use
+// it.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -9,7 +11,7 @@
 #include <span>
 #include <vector>
 
-#include "collectives/device/backend.hpp"
+#include "collectives/device/guarded_backend.hpp"
 #include "collectives/device/sequencer.hpp"
 #include "common/memory.hpp"
 #include "gradwire/tensor.hpp"
@@ -20,6 +22,10 @@ namespace gradwire::gpu {
 using Buffer = std::shared_ptr<std::byte>;
 using Event = std::shared_ptr<void>;
 
+/// Whether something else in this process, such as PyTorch, has NCCL communicators. NCCL needs all
+/// of a GPU's to launch in one order on every rank, and gradwire can order only its own.
+std::atomic<bool>& has_foreign_nccl();
+
 class Context : public std::enable_shared_from_this<Context> {
  public:
   /// `patience` bounds the blocking calls; zero means never.
@@ -28,7 +34,7 @@ class Context : public std::enable_shared_from_this<Context> {
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
-  [[nodiscard]] Backend& backend() const { return *backend_; }
+  [[nodiscard]] GuardedBackend& backend() const { return *backend_; }
   [[nodiscard]] Device device() const { return {DeviceKind::kCuda, index_}; }
   [[nodiscard]] Stream stream(Queue queue) const { return backend_->stream(queue); }
   /// For the coordinator alone.
@@ -45,11 +51,13 @@ class Context : public std::enable_shared_from_this<Context> {
   /// An event behind all that the stream has got so far.
   Event mark(Stream stream);
   Event mark(Queue queue) { return mark(stream(queue)); }
-  /// The event after which a caller's tensor may be touched.
+  /// The event after which a caller's tensor may be touched. Throws as require_running_stream.
   Event mark(const TensorView& tensor);
   [[nodiscard]] bool has_happened(const Event& event) const;
   /// Holds up `later` until what `earlier` has got so far has run.
   void order(Queue earlier, Queue later);
+  /// Throws InvalidArgument if a CUDA graph is capturing the caller's stream.
+  void require_running_stream(Stream stream) const;
 
   void copy(Queue queue, const void* from, void* to, std::size_t bytes);
   /// Between two tensors of one type and shape, on the device or pinned. One of them is dense.
@@ -62,25 +70,32 @@ class Context : public std::enable_shared_from_this<Context> {
   /// `from` is a dense tensor anywhere on the host.
   TensorView upload(const TensorView& from, Stream user);
 
-  std::shared_ptr<NcclCommunicator> start_nccl(const NcclMember& member);
   /// Aborts every communicator, and returns whether the streams then ran dry within `limit`.
   bool abort(Duration limit);
 
  private:
   struct Spare {
     std::byte* memory;
+    /// Streams that may still use it, and have no event in `released` yet.
+    std::vector<Stream> users;
     /// What must have happened before the memory is reused.
     std::vector<RawEvent> released{};
   };
   using Size = std::pair<Space, std::size_t>;
   struct Loan;
 
-  std::byte* reuse(Size size);
-  void give_back(const Loan& loan, std::byte* memory) noexcept;
+  // With the lock held.
+  void mark_users(Spare& spare);
+  bool is_unused(Spare& spare);
   RawEvent take_event();
+
+  Event lend(RawEvent event);
+  std::byte* reuse(Size size);
+  std::byte* allocate_anew(Size size);
+  void give_back(const Loan& loan, std::byte* memory) noexcept;
   [[nodiscard]] bool happens_within(const Event& event, Duration limit) const;
 
-  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<GuardedBackend> backend_;
   int index_;
   Duration patience_;
   Sequencer sequencer_;
@@ -88,7 +103,6 @@ class Context : public std::enable_shared_from_this<Context> {
   std::mutex mutex_;  // guards the rest
   std::map<Size, std::vector<Spare>> spare_memory_;
   std::vector<RawEvent> spare_events_;
-  std::vector<std::weak_ptr<NcclCommunicator>> communicators_;
 };
 
 /// What an operation waits for before it may touch the caller's tensors.
@@ -98,6 +112,8 @@ class Readiness {
   Readiness(std::shared_ptr<Context> context, const TensorView* input, const TensorView* output);
 
   [[nodiscard]] bool has_come();
+  /// Leaves the waiting to `queue`, whose later work may then touch the tensors.
+  void hold_up(Queue queue);
   /// Operations with equal sources become ready in the order submitted.
   [[nodiscard]] const void* source() const { return source_; }
 

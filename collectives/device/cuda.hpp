@@ -24,6 +24,9 @@ struct CudaStatus {
 /// Throws InvalidArgument, with the cause, if that GPU cannot be used.
 std::unique_ptr<Backend> open_cuda(int index);
 
+/// The GPU that was current when this managed memory was allocated.
+int gpu_of_managed(const void* memory);
+
 /// NVTX ranges, which may end on another thread than they began on.
 [[nodiscard]] bool profiler_attached();
 std::uint64_t begin_range(const std::string& text);

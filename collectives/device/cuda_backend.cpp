@@ -22,6 +22,12 @@ void check(cudaError_t error, std::string_view doing) {
   throw TransportError(fmt::format("CUDA failed to {}: {}", doing, cudaGetErrorString(error)));
 }
 
+/// Whether `error` is the `expected` one, which is then forgotten.
+bool is_error(cudaError_t error, cudaError_t expected) {
+  if (error == expected) std::ignore = cudaGetLastError();
+  return error == expected;
+}
+
 template <class Function>
 Function* driver_function(const char* name) {
   constexpr unsigned kCudaVersion = 12000;
@@ -34,6 +40,7 @@ Function* driver_function(const char* name) {
 
 /// Makes a GPU current for a scope. It restores the thread's context, and not its device number:
 /// setting device 0 on a thread that had none would take memory on that GPU, in every rank.
+/// Within the scope this thread's calls do not spoil a CUDA graph that another stream is capturing.
 class Current {
  public:
   explicit Current(int index) {
@@ -42,18 +49,37 @@ class Current {
     restore_ = kSet;
     kGet(&previous_);
     check(cudaSetDevice(index), "select the GPU");
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   }
-  ~Current() { restore_(previous_); }
+  ~Current() {
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+    restore_(previous_);
+  }
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
 
  private:
   CUcontext previous_ = nullptr;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
   decltype(&cuCtxSetCurrent) restore_;
 };
 
+/// For letting go of something. With no GPU current, CUDA would make a context on the first.
+template <class Release>
+void release_on(int index, const Release& release) noexcept {
+  try {
+    const Current current(index);
+    std::ignore = release();
+  } catch (const std::exception&) {
+    return;  // CUDA has shut down, and taken everything with it
+  }
+}
+
 struct DestroyStream {
-  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
+  int index;
+  void operator()(cudaStream_t stream) const {
+    release_on(index, [stream] { return cudaStreamDestroy(stream); });
+  }
 };
 
 cudaStream_t as_stream(Stream stream) { return static_cast<cudaStream_t>(stream); }
@@ -70,11 +96,12 @@ class CudaBackend final : public Backend {
     for (auto& owned : streams_) {
       cudaStream_t stream = nullptr;
       check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "make a stream");
-      owned.reset(stream);
+      owned = {stream, DestroyStream{index_}};
     }
   }
 
   [[nodiscard]] std::string identity() const override {
+    const Current current(index_);
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index_), "describe the GPU");
     const auto* const uuid = reinterpret_cast<const unsigned char*>(properties.uuid.bytes);
@@ -87,19 +114,15 @@ class CudaBackend final : public Backend {
   std::byte* allocate(Space space, std::size_t bytes) override {
     const Current current(index_);
     void* memory = nullptr;
-    check(space == Space::kDevice ? cudaMalloc(&memory, bytes) : cudaMallocHost(&memory, bytes),
-          fmt::format("allocate {} bytes of {} memory", bytes,
-                      space == Space::kDevice ? "GPU" : "pinned"));
+    const cudaError_t error =
+        space == Space::kDevice ? cudaMalloc(&memory, bytes) : cudaMallocHost(&memory, bytes);
+    if (is_error(error, cudaErrorMemoryAllocation)) return nullptr;
+    check(error, "allocate memory");
     return static_cast<std::byte*>(memory);
   }
 
   void free(Space space, std::byte* memory) noexcept override {
-    try {
-      const Current current(index_);
-      std::ignore = space == Space::kDevice ? cudaFree(memory) : cudaFreeHost(memory);
-    } catch (const std::exception&) {
-      return;  // CUDA has shut down, and taken the memory with it
-    }
+    release_on(index_, [&] { return (space == Space::kDevice ? cudaFree : cudaFreeHost)(memory); });
   }
 
   RawEvent create_event() override {
@@ -109,7 +132,9 @@ class CudaBackend final : public Backend {
     return event;
   }
 
-  void destroy_event(RawEvent event) noexcept override { cudaEventDestroy(as_event(event)); }
+  void destroy_event(RawEvent event) noexcept override {
+    release_on(index_, [event] { return cudaEventDestroy(as_event(event)); });
+  }
 
   void record(RawEvent event, Stream stream) override {
     const Current current(index_);
@@ -130,6 +155,16 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] Stream stream(Queue queue) const override {
     return streams_[static_cast<std::size_t>(queue)].get();
+  }
+
+  bool is_capturing(Stream stream) override {
+    const Current current(index_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const cudaError_t error = cudaStreamIsCapturing(as_stream(stream), &status);
+    // The default stream is out of bounds while any stream that it would wait for is captured.
+    if (is_error(error, cudaErrorStreamCaptureImplicit)) return true;
+    check(error, "ask after a stream");
+    return status != cudaStreamCaptureStatusNone;
   }
 
   void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
@@ -197,6 +232,18 @@ std::unique_ptr<Backend> open_cuda(int index) {
                                       devices == 0 ? "none: " + why : std::to_string(devices)));
   }
   return std::make_unique<CudaBackend>(index);
+}
+
+int gpu_of_managed(const void* memory) {
+  // The driver's form, since the runtime's would make a context on the thread's current GPU.
+  static auto* const kAsk =
+      driver_function<decltype(cuPointerGetAttribute)>("cuPointerGetAttribute");
+  int index = 0;
+  const auto address = reinterpret_cast<CUdeviceptr>(memory);
+  if (kAsk(&index, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address) != CUDA_SUCCESS) {
+    throw InvalidArgument("the tensor claims to be in managed memory, but CUDA does not know it");
+  }
+  return index;
 }
 
 bool profiler_attached() {

@@ -8,6 +8,7 @@
 
 #include "collectives/algorithms/movement.hpp"
 #include "common/wire.hpp"
+#include "gradwire/error.hpp"
 
 namespace gradwire::gpu {
 namespace {
@@ -29,11 +30,22 @@ Text to_text(const std::string& words) {
 
 std::string from_text(const Text& text) { return {text.begin(), std::ranges::find(text, '\0')}; }
 
+Text failure_to_start(const TransportError& error) {
+  return to_text(std::string("could not start NCCL: ") + error.what());
+}
+
 Offer make_offer(Context* context, bool is_first) {
   if (context == nullptr) return {.problem = to_text("has joined before its first GPU tensor")};
   Backend& backend = context->backend();
-  Offer offer{to_text(backend.identity()), to_text(backend.nccl_problem())};
-  if (is_first && offer.problem[0] == '\0') offer.id = backend.new_nccl_id();
+  Offer offer{to_text(backend.identity()),
+              to_text(has_foreign_nccl() ? "also uses PyTorch's NCCL backend, which could deadlock "
+                                           "with gradwire's NCCL calls"
+                                         : backend.nccl_problem())};
+  try {
+    if (is_first && offer.problem[0] == '\0') offer.id = backend.new_nccl_id();
+  } catch (const TransportError& error) {
+    offer.problem = failure_to_start(error);
+  }
   return offer;
 }
 
@@ -90,20 +102,60 @@ Task Link::decide(Exchange& exchange) {
     co_await allgather(exchange, own, std::move(all));
     obstacle = obstacle_to_nccl(offers, fabric.job_ranks);
   }
+  if (obstacle.empty()) co_await start_nccl(exchange, offers[0].id, obstacle);
   if (!obstacle.empty() && wanted_ == Route::kNccl) {
     throw TransportError("GRADWIRE_GPU_ROUTE asks for NCCL, but " + obstacle);
-  }
-  if (obstacle.empty()) {
-    // Starting a communicator waits for the other members too, so it needs its place in the order.
-    co_await take_turn(exchange);
-    communicator_ =
-        context_->start_nccl({offers[0].id, fabric.placement.rank(), fabric.placement.size()});
-    co_await exchange.until([this] { return communicator_->ready(); });
-    end_turn();
   }
   route_ = obstacle.empty() ? Route::kNccl : Route::kStaged;
   status_ = obstacle.empty() ? "NCCL" : "staged through pinned memory and MPI, because " + obstacle;
   report_(status_, route_ == Route::kStaged && wanted_ == Route::kAuto);
+}
+
+Task Link::start_nccl(Exchange& exchange, NcclId id, std::string& obstacle) {
+  // Starting a communicator waits for the other members too, so it needs its place in the order.
+  co_await take_turn(exchange);
+  const Fabric& fabric = exchange.fabric();
+  const int me = fabric.placement.rank();
+  const int size = fabric.placement.size();
+  const std::span problems(
+      reinterpret_cast<Text*>(exchange.scratch(fabric.job_ranks.size() * sizeof(Text)).data()),
+      fabric.job_ranks.size());
+  Text& own = problems[static_cast<std::size_t>(me)] = {};
+  std::vector<const Incoming*> heard;
+  for (int peer = 0; peer < size; ++peer) {
+    const Bytes room = std::as_writable_bytes(problems.subspan(static_cast<std::size_t>(peer), 1));
+    if (peer != me) heard.push_back(&exchange.receive(peer, Phase::kFromProxy, room));
+  }
+
+  // When one member's start fails, the others' may never end: they stop once they have heard.
+  std::unique_ptr<NcclCommunicator> starting;
+  const auto has_outcome = [&] {
+    try {
+      if (!starting) starting = context_->backend().start_nccl({id, me, size});
+      return starting->ready() || std::ranges::any_of(heard, [](const Incoming* problem) {
+               return problem->length > 0 && problem->room[0] != std::byte{0};
+             });
+    } catch (const TransportError& error) {
+      own = failure_to_start(error);
+      return true;
+    }
+  };
+  co_await exchange.until(has_outcome);
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != me) exchange.send(peer, Phase::kFromProxy, std::as_bytes(std::span(own)));
+  }
+  co_await exchange.transfers();
+  end_turn();
+
+  const auto failed = std::ranges::find_if(problems, [](const Text& text) { return text[0]; });
+  if (failed == problems.end()) {
+    communicator_ = std::move(starting);
+    co_return;
+  }
+  if (starting) starting->abort();
+  obstacle = fmt::format("rank {} {}",
+                         fabric.job_ranks[static_cast<std::size_t>(failed - problems.begin())],
+                         from_text(*failed));
 }
 
 Task Link::take_turn(Exchange& exchange) {

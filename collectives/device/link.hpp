@@ -42,6 +42,8 @@ class Link {
 
  private:
   Task decide(Exchange& exchange);
+  /// Leaves a communicator on every member, or the same `obstacle` on every member.
+  Task start_nccl(Exchange& exchange, NcclId id, std::string& obstacle);
 
   Port& port_;
   Route wanted_;
@@ -51,7 +53,7 @@ class Link {
   bool deciding_ = false;
   std::string status_ = "not chosen until the first GPU tensor";
   std::shared_ptr<Context> context_;
-  std::shared_ptr<NcclCommunicator> communicator_;
+  std::unique_ptr<NcclCommunicator> communicator_;
   Sequencer::Ticket turn_{};
 };
 

@@ -21,6 +21,8 @@ std::unique_ptr<Backend> open_cuda(int /*index*/) {
       "build with the CUDA toolkit and -DGRADWIRE_CUDA=ON");
 }
 
+int gpu_of_managed(const void* /*memory*/) { return 0; }  // which open_cuda then refuses
+
 bool profiler_attached() { return false; }
 std::uint64_t begin_range(const std::string& /*text*/) { return 0; }
 void end_range(std::uint64_t /*range*/) {}

@@ -1,5 +1,8 @@
 // An uncompressed slice is a pack, one group of NCCL calls, and an unpack. A single tensor that
-// needs no scaling or widening goes without the first and the last.
+// needs no prescale or widening goes without the pack, and is finished where it lands.
+//
+// An average is a sum that is divided afterwards. ncclAvg multiplies each input by 1/N first, which
+// rounds differently.
 #include <algorithm>
 #include <utility>
 
@@ -27,8 +30,11 @@ class WireReduction {
     op_ = op_ == ReduceOp::kSum || op_ == ReduceOp::kMax ? ReduceOp::kMax : ReduceOp::kMin;
   }
 
-  [[nodiscard]] bool needs_conversion() const {
-    return type_ != reduction_.dtype || reduction_.prescale != 1 || reduction_.postscale != 1;
+  [[nodiscard]] bool needs_pack() const {
+    return type_ != reduction_.dtype || reduction_.prescale != 1;
+  }
+  [[nodiscard]] bool needs_finish() const {
+    return reduction_.divisor != 1 || reduction_.postscale != 1;
   }
   [[nodiscard]] std::size_t count_in(const Region& region) const {
     return region.bytes / size_of(reduction_.dtype);
@@ -82,24 +88,19 @@ Plan plan_allreduce(Passage& passage, const Collective& collective) {
   const WireReduction wire(collective.reduction);
   const std::vector<Region>& inputs = collective.inputs;
   const std::size_t count = wire.count_in({nullptr, total_bytes(inputs)});
-  // Every rank must give NCCL the same operator, so this may not depend on who has joined.
-  const bool is_plain = inputs.size() == 1 && !wire.needs_conversion();
-  const bool averages = is_plain && collective.reduction.op == ReduceOp::kAverage &&
-                        is_floating(collective.reduction.dtype);
-  Plan plan;
-  if (inputs[0].data != nullptr && is_plain && (averages || collective.reduction.divisor == 1)) {
-    plan.calls = {
-        wire.call(NcclCall::kAllreduce, inputs[0].data, collective.outputs[0].data, count)};
-  } else {
-    std::byte* place = passage.scratch(Space::kDevice, wire.bytes_of(count));
-    plan.calls = {wire.call(NcclCall::kAllreduce, place, place, count)};
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      plan.packs.push_back(wire.pack(inputs[i], place));
-      plan.unpacks.push_back(wire.unpack(place, collective.outputs[i]));
-      place += wire.bytes_of(wire.count_in(inputs[i]));
-    }
+  if (inputs.size() == 1 && inputs[0].data != nullptr && !wire.needs_pack()) {
+    const Region& output = collective.outputs[0];
+    Plan plan{.calls = {wire.call(NcclCall::kAllreduce, inputs[0].data, output.data, count)}};
+    if (wire.needs_finish()) plan.unpacks = {wire.unpack(output.data, output)};
+    return plan;
   }
-  if (averages) plan.calls[0].op = ReduceOp::kAverage;
+  std::byte* place = passage.scratch(Space::kDevice, wire.bytes_of(count));
+  Plan plan{.calls = {wire.call(NcclCall::kAllreduce, place, place, count)}};
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    plan.packs.push_back(wire.pack(inputs[i], place));
+    plan.unpacks.push_back(wire.unpack(place, collective.outputs[i]));
+    place += wire.bytes_of(wire.count_in(inputs[i]));
+  }
   return plan;
 }
 

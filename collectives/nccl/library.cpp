@@ -3,8 +3,10 @@
 
 #include <nccl.h>
 
+#include <atomic>
 #include <bit>
 #include <future>
+#include <mutex>
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -95,9 +97,11 @@ class Communicator final : public NcclCommunicator {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = member.blocking ? 1 : 0;
     on_device_([&] {
-      check(ncclCommInitRankConfig(&comm_, member.size, std::bit_cast<ncclUniqueId>(member.id),
+      ncclComm_t comm = nullptr;
+      check(ncclCommInitRankConfig(&comm, member.size, std::bit_cast<ncclUniqueId>(member.id),
                                    member.rank, &config),
             "ncclCommInitRankConfig");
+      comm_ = comm;
     });
   }
 
@@ -142,6 +146,7 @@ class Communicator final : public NcclCommunicator {
   }
 
   [[nodiscard]] bool ends_within(Duration limit) const override {
+    const std::lock_guard lock(ending_);
     return ended_.valid() && ended_.wait_for(limit) == std::future_status::ready;
   }
 
@@ -149,10 +154,11 @@ class Communicator final : public NcclCommunicator {
   // Either way of ending may wait for peers, or for another communicator's kernels, and so gets a
   // thread that can be left behind.
   void end_with(void (*end)(ncclComm_t)) noexcept try {
-    if (comm_ == nullptr) return;
+    ncclComm_t comm = comm_.exchange(nullptr);
+    if (comm == nullptr) return;
     std::packaged_task<void()> task(
-        [end, comm = comm_, on_device = on_device_] { on_device([&] { end(comm); }); });
-    comm_ = nullptr;
+        [end, comm, on_device = on_device_] { on_device([&] { end(comm); }); });
+    const std::lock_guard lock(ending_);
     ended_ = task.get_future();
     std::thread(std::move(task)).detach();
   } catch (const std::exception&) {
@@ -161,8 +167,9 @@ class Communicator final : public NcclCommunicator {
 
   cudaStream_t stream_;
   NcclLibrary::OnDevice on_device_;
-  ncclComm_t comm_ = nullptr;
+  std::atomic<ncclComm_t> comm_ = nullptr;
   bool issuing_ = false;
+  mutable std::mutex ending_;
   std::future<void> ended_;
 };
 

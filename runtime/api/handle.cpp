@@ -26,6 +26,7 @@ TensorView Handle::wait_on(void* stream) const {
   std::function<void(void*)> hold_up;
   TensorView result;
   const auto is_queued = [&] {
+    if (const auto hurry = std::exchange(completion_->hurry, nullptr)) hurry();
     hold_up = completion_->hold_up;
     if (hold_up) result = completion_->result;
     return done() || hold_up;
@@ -35,13 +36,14 @@ TensorView Handle::wait_on(void* stream) const {
     result = wait();
   } else {
     hold_up(stream);
+    completion_->is_waited_on = true;
   }
   gpu::Context::note_use(result, stream);
   return result;
 }
 
 std::vector<std::int64_t> Handle::received_splits() const {
-  wait();
+  if (done() || !completion_->is_waited_on) wait();
   return completion_->received_splits;
 }
 

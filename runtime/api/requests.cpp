@@ -191,9 +191,14 @@ Request request_alltoall(TensorView input, std::vector<std::int64_t> splits, int
 
 void await_streams(Operation& operation, gpu::Port& port) {
   if (operation.descriptor.device == DeviceKind::kHost) return;
-  operation.readiness =
-      std::make_shared<gpu::Readiness>(port.bind(operation.input.device.index), &operation.input,
-                                       operation.out ? &*operation.out : nullptr);
+  const std::shared_ptr<gpu::Context> context = port.bind(operation.input.device.index);
+  if (gpu::has_foreign_nccl() && context->backend().has_communicators()) {
+    throw StateError(
+        "PyTorch's NCCL backend was started after gradwire began to use NCCL, and the two could "
+        "deadlock: start it before gradwire's first GPU tensor, or set GRADWIRE_GPU_ROUTE=staged");
+  }
+  operation.readiness = std::make_shared<gpu::Readiness>(context, &operation.input,
+                                                         operation.out ? &*operation.out : nullptr);
 }
 
 Request request_barrier() { return std::make_shared<Operation>(); }

@@ -51,9 +51,10 @@ void Executor::admit(const Ballot& merged, std::vector<Agreement>&& agreed) {
   schedule_.admit(merged.position, std::move(jobs), pacer_.limits(merged.slice_bytes));
 }
 
-bool Executor::has_room() const {
+bool Executor::has_room(bool is_hurried) const {
   if (in_flight_.size() >= kMaxSlicesInFlight) return false;
-  if (!nccl_pacer_.has_room(nccl_slices_in_flight_, nccl_bytes_in_flight_)) return false;
+  if (!nccl_pacer_.has_room(nccl_slices_in_flight_, nccl_bytes_in_flight_, is_hurried))
+    return false;
   // The margin lets a small, urgent slice into a window that large ones have filled.
   const std::size_t next = std::min(schedule_.next_bytes(), pacer_.slice_bytes());
   const std::size_t margin = next < pacer_.slice_bytes() / 4 ? pacer_.slice_bytes() : 0;
@@ -79,13 +80,16 @@ void Executor::leave_window(const InFlight& ended, std::size_t link_bytes) {
   if (work.is_cut_for_nccl()) {
     --nccl_slices_in_flight_;
     nccl_bytes_in_flight_ -= slice.bytes;
-    return nccl_pacer_.on_finish(ended.issued_at, host_.now(), slice.bytes);
+    // The time of a slice that waited for its tensor to be computed says nothing of the link.
+    const auto& last = works_.at(slice.pieces.back().job).operation();
+    const bool waited = last && last->readiness;
+    return nccl_pacer_.on_finish(ended.issued_at, host_.now(), waited ? 0 : slice.bytes);
   }
   bytes_in_flight_ -= work.is_on_device() ? slice.bytes / 2 : slice.bytes;
   pacer_.on_finish(host_.now(), link_bytes);
 }
 
-bool Executor::step() {
+bool Executor::step(bool is_hurried) {
   if (device_slices_in_flight_ > 0) place_.link.check();
   bool progressed = false;
   for (std::unique_ptr<InFlight>& place : in_flight_) {
@@ -96,7 +100,7 @@ bool Executor::step() {
   // Bounded, because slices that need no peer end at once and would never fill the window.
   for (std::size_t issued = 0;; ++issued) {
     while (!in_flight_.empty() && !in_flight_.front()) in_flight_.pop_front();
-    if (issued == kMaxSlicesInFlight || !schedule_.ready() || !has_room()) break;
+    if (issued == kMaxSlicesInFlight || !schedule_.ready() || !has_room(is_hurried)) break;
     issue();
     progressed = true;
   }

@@ -32,7 +32,8 @@ class Executor {
   /// Shows each slice to `on_issue` from now on, so that the ranks' orders can be compared.
   void watch(OnIssue on_issue) { on_issue_ = std::move(on_issue); }
 
-  bool step();
+  /// `is_hurried`: a caller waits for slices to be queued on the GPU, and NCCL's window gives way.
+  bool step(bool is_hurried = false);
   [[nodiscard]] bool idle() const { return works_.empty(); }
   [[nodiscard]] bool is_on_last_slice() const {
     return in_flight_.size() == 1 && !schedule_.ready();
@@ -55,7 +56,7 @@ class Executor {
     ProfilerRange range;
   };
 
-  [[nodiscard]] bool has_room() const;
+  [[nodiscard]] bool has_room(bool is_hurried) const;
   void issue();
   void enter_window(const Slice& slice);
   void leave_window(const InFlight& ended, std::size_t link_bytes);

@@ -38,7 +38,14 @@ Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
                 [this](Operation& operation, std::exception_ptr error) {
                   end(operation, std::move(error));
                 }),
-      collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_) {}
+      collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_) {
+  // The streams keep the next operation of this name behind this one.
+  place_.on_queued = [this](Operation& operation) {
+    arrivals_.forget(operation);
+    residuals_.end_use(operation, /*failed=*/false);
+    names_.free(operation.name);
+  };
+}
 
 void Lane::trace(Timeline& timeline, const Operation& operation) const {
   const bool encodes = operation.descriptor.compression.enabled();
@@ -58,7 +65,12 @@ void Lane::end(Operation& operation, std::exception_ptr error) {
   operation.input = {};
   operation.out.reset();
   residuals_.end_use(operation, error != nullptr);
-  names_.release(operation.name);
+  if (operation.descriptor.device != DeviceKind::kHost) arrivals_.forget(operation);
+  if (operation.hold_up) {
+    names_.release({});
+  } else {
+    names_.release(operation.name);
+  }
   ++host_.stats().operations;
   host_.finish(operation, std::move(error));
 }
@@ -86,7 +98,7 @@ void Lane::negotiate(const std::shared_ptr<Operation>& operation) {
 
 // A join or a leave is held back until all that was submitted before it has been put forward.
 bool Lane::negotiate_arrivals() {
-  const Arrivals::Operations ready = arrivals_.take_ready();
+  const Arrivals::Operations ready = arrivals_.take_ready(link_->uses_nccl());
   for (const auto& operation : ready) negotiate(operation);
   if (arrivals_.empty() && join_) negotiator_.join();
   if (arrivals_.empty() && leaving_) negotiator_.leave();
@@ -163,7 +175,7 @@ bool Lane::step() {
     conclude_round(*merged);
     progressed = true;
   }
-  progressed |= !executor_.idle() && executor_.step();
+  progressed |= !executor_.idle() && executor_.step(arrivals_.has_hurried_slices());
   progressed |= collector_.step();
   if (finished()) link_->close();
   return progressed;
@@ -244,7 +256,7 @@ std::string Lane::describe_wait() const {
 // The executor keeps its slices, and through them the tensors that a transfer may still touch.
 void Lane::fail(const std::exception_ptr& error) {
   failure_ = error;
-  for (const auto& operation : std::exchange(arrivals_, {}).waiting()) end(*operation, error);
+  for (const auto& operation : arrivals_.abandon()) end(*operation, error);
   for (const auto& operation : negotiator_.abandon()) end(*operation, error);
   for (const auto& operation : executor_.operations()) end(*operation, error);
   end_join(error);

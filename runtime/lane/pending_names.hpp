@@ -29,6 +29,13 @@ class PendingNames {
     ++count_;
   }
 
+  /// Lets the name be claimed again, though its operation still counts as pending.
+  void free(const std::string& name) {
+    const std::lock_guard lock(mutex_);
+    names_.erase(name);
+  }
+
+  /// `name` is empty if it has been freed.
   void release(const std::string& name) {
     const std::lock_guard lock(mutex_);
     names_.erase(name);

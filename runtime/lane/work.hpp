@@ -2,6 +2,7 @@
 // scheduler, its buffers, and the task for each of its slices.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -45,6 +46,8 @@ struct WorkPlace {
   std::size_t size;
   gpu::Port& gpu;
   gpu::Link& link;
+  /// Hears that all of an operation's work is queued on the GPU.
+  std::function<void(Operation&)> on_queued{};
   WorkRules rules{};
 };
 
@@ -97,6 +100,7 @@ class Work {
 
   struct OnDevice;
   void open_on_device();
+  void reach_input();
   [[nodiscard]] TensorView allocate_on_device(Shape shape) const;
   gpu::Source& source();
   void on_queued(std::size_t units);

@@ -16,9 +16,13 @@ struct Work::OnDevice {
   std::size_t units_queued = 0;
 };
 
-void Work::open_on_device() {
-  on_device_ = std::make_shared<OnDevice>();
-  if (!operation() || !operation()->needs_dense_copy) return;
+void Work::open_on_device() { on_device_ = std::make_shared<OnDevice>(); }
+
+// Before each slice. What Queue::kIn gets afterwards may read `input_`.
+void Work::reach_input() {
+  if (!operation()) return;
+  if (operation()->readiness) operation()->readiness->hold_up(gpu::Queue::kIn);
+  if (!std::exchange(operation()->needs_dense_copy, false)) return;
   gpu::Context& context = *place_.gpu.bound();
   on_device_->original = std::exchange(
       input_, context.allocate(input_.dtype, input_.shape, context.stream(gpu::Queue::kIn)));
@@ -45,8 +49,10 @@ void Work::on_queued(std::size_t units) {
   if (strided) context->copy(gpu::Queue::kOut, output_, *strided);
   operation()->result = strided.value_or(output_);
   operation()->hold_up = [context, event = context->mark(gpu::Queue::kOut)](void* stream) {
+    context->require_running_stream(stream);
     context->backend().wait(stream, event.get());
   };
+  place_.on_queued(*operation());
 }
 
 Task Work::device_task(Exchange& exchange, std::vector<WorkPiece> pieces, std::size_t bytes) {
@@ -61,6 +67,7 @@ Task Work::device_task(Exchange& exchange, std::vector<WorkPiece> pieces, std::s
   }
 
   gpu::Passage passage(exchange, link, *context);
+  for (const WorkPiece& piece : pieces) piece.work->reach_input();
   Task task;
   if (first.codec_) {
     gpu::CodedSlice slice{first.descriptor_.compression, first.coded_reduction(), bytes};

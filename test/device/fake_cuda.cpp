@@ -8,6 +8,8 @@ namespace gradwire::gpu {
 
 CudaStatus cuda_status() { return {1, "a test double", "a test double"}; }
 
+int gpu_of_managed(const void* /*memory*/) { return 0; }
+
 std::unique_ptr<Backend> open_cuda(int index) {
   static auto* const kGpus = new test::FakeGpus(0);  // outlives every runtime
   if (index != 0) throw InvalidArgument("the test double has one GPU");

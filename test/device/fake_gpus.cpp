@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <thread>
 
 #include "gradwire/error.hpp"
 #include "test/device/fake_nccl.hpp"
@@ -15,7 +16,7 @@ constexpr std::size_t kArenaBytes = std::size_t{4} << 30;
 constexpr std::size_t kPageBytes = 4096;
 constexpr int kGarbage = 0xdb;
 
-/// Its latest recording. A wait keeps the one that it saw, as in CUDA.
+/// Its latest recording. A wait keeps the one that it saw, as in CUDA. Null if it was captured.
 using FakeEvent = std::shared_ptr<bool>;
 
 FakeEvent& recording_of(gpu::RawEvent event) { return *static_cast<FakeEvent*>(event); }
@@ -34,9 +35,7 @@ class FakeBackend final : public gpu::Backend {
   std::byte* allocate(gpu::Space space, std::size_t bytes) override {
     return gpus_.allocate(space, bytes);
   }
-  void free(gpu::Space space, std::byte* memory) noexcept override {
-    if (space == gpu::Space::kPinned) std::free(memory);
-  }
+  void free(gpu::Space space, std::byte* memory) noexcept override { gpus_.free(space, memory); }
 
   gpu::RawEvent create_event() override {
     const std::lock_guard lock(gpus_.mutex_);
@@ -47,6 +46,7 @@ class FakeBackend final : public gpu::Backend {
 
   void record(gpu::RawEvent event, gpu::Stream stream) override {
     const std::lock_guard lock(gpus_.mutex_);
+    if (is_capturing(stream)) return recording_of(event).reset();
     recording_of(event) = std::make_shared<bool>(false);
     gpus_.enqueue(stream, [happened = recording_of(event)] { return *happened = true; });
   }
@@ -55,6 +55,7 @@ class FakeBackend final : public gpu::Backend {
     const std::lock_guard lock(gpus_.mutex_);
     if (gpus_.broken_)
       throw TransportError("CUDA failed: an illegal memory access was encountered");
+    if (!recording_of(event)) throw TransportError("CUDA failed: the event was captured");
     if (!*recording_of(event)) gpus_.advance();
     return *recording_of(event);
   }
@@ -66,6 +67,11 @@ class FakeBackend final : public gpu::Backend {
 
   [[nodiscard]] gpu::Stream stream(gpu::Queue queue) const override {
     return streams_.at(static_cast<std::size_t>(queue));
+  }
+
+  bool is_capturing(gpu::Stream stream) override {
+    const std::lock_guard lock(gpus_.mutex_);
+    return gpus_.capturing_.contains(stream);
   }
 
   void copy(gpu::Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
@@ -117,15 +123,41 @@ void FakeGpus::expose_device_memory(bool exposed) {
   mprotect(arena_, round_up(arena_used_, kPageBytes), exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
+void FakeGpus::set_capturing(gpu::Stream stream, bool is_capturing) {
+  const std::lock_guard lock(mutex_);
+  if (is_capturing) {
+    capturing_.insert(stream);
+  } else {
+    capturing_.erase(stream);
+  }
+}
+
+bool FakeGpus::is_dry(gpu::Stream stream) {
+  const std::lock_guard lock(mutex_);
+  advance();
+  return static_cast<Works*>(stream)->empty();
+}
+
+void FakeGpus::free(gpu::Space space, std::byte* memory) {
+  if (space == gpu::Space::kPinned) return std::free(memory);
+  const std::lock_guard lock(mutex_);
+  allocated_bytes_ -= allocated_.extract(memory).mapped();
+}
+
 std::byte* FakeGpus::allocate(gpu::Space space, std::size_t bytes) {
+  while (allocates_behind_ != nullptr && !is_dry(allocates_behind_)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   const std::lock_guard lock(mutex_);
   ++allocations_;
   bytes = round_up(bytes, 256);
   if (space == gpu::Space::kPinned) {
     return static_cast<std::byte*>(std::memset(std::aligned_alloc(256, bytes), kGarbage, bytes));
   }
-  if (arena_used_ + bytes > kArenaBytes) throw TransportError("CUDA failed: out of memory");
+  if (arena_used_ + bytes > kArenaBytes || allocated_bytes_ + bytes > capacity_bytes_)
+    return nullptr;
   std::byte* const memory = arena_ + std::exchange(arena_used_, arena_used_ + bytes);
+  allocated_bytes_ += allocated_[memory] = bytes;
   expose_device_memory(true);
   std::memset(memory, kGarbage, bytes);
   expose_device_memory(false);

@@ -35,9 +35,16 @@ void carry_out(const Calls& calls) {
   } else {
     std::vector<const std::byte*> inputs;
     for (const NcclCall& call : calls) inputs.push_back(call.from);
-    const ReduceStep step{first.op,    first.dtype,
-                          first.dtype, 1,
-                          1,           first.op == ReduceOp::kAverage ? std::ssize(calls) : 1};
+    // ncclAvg multiplies each floating-point input by 1/N, and divides only a sum of integers.
+    const std::int64_t divisor = first.op == ReduceOp::kAverage ? std::ssize(calls) : 1;
+    const ReduceStep step = is_floating(first.dtype) && divisor > 1
+                                ? ReduceStep{ReduceOp::kSum,
+                                             first.dtype,
+                                             first.dtype,
+                                             1 / static_cast<double>(divisor),
+                                             1,
+                                             1}
+                                : ReduceStep{first.op, first.dtype, first.dtype, 1, 1, divisor};
     reduce(step, inputs, first.count * shares, whole.data());
   }
   for (std::size_t rank = 0; rank < calls.size(); ++rank) {
@@ -99,7 +106,7 @@ class FakeNccl::Communicator final : public gpu::NcclCommunicator {
                gpu::Stream stream)
       : nccl_(nccl), clique_(std::move(clique)), member_(member), stream_(stream) {
     clique_->running.resize(member.size);
-    ++clique_->members;
+    if (member.rank != nccl.fails_to_start_) ++clique_->members;
   }
 
   void issue(std::span<const NcclCall> calls) override {
@@ -115,13 +122,17 @@ class FakeNccl::Communicator final : public gpu::NcclCommunicator {
     const std::lock_guard lock(nccl_.gpus_.mutex_);
     if (nccl_.cut_off_ == member_.rank)
       throw TransportError("NCCL failed in the background: remote process exited");
+    if (nccl_.fails_to_start_ == member_.rank) throw TransportError("Duplicate GPU detected");
     if (!clique_->error.empty()) throw TransportError("NCCL was misused: " + clique_->error);
     if (!unqueued_.empty() && nccl_.gpus_.random_() % 3 == 0) enqueue();
     return unqueued_.empty() && clique_->members == member_.size;
   }
 
   void close() override { nccl_.closed_ += std::exchange(closed_, true) ? 0 : 1; }
-  void abort() noexcept override { nccl_.aborted_ += std::exchange(*aborted_, true) ? 0 : 1; }
+  void abort() noexcept override {
+    const std::lock_guard lock(nccl_.gpus_.mutex_);
+    nccl_.aborted_ += std::exchange(*aborted_, true) ? 0 : 1;
+  }
   [[nodiscard]] bool ends_within(Duration /*limit*/) const override { return closed_ || *aborted_; }
 
  private:

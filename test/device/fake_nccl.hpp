@@ -21,6 +21,8 @@ class FakeNccl {
 
   /// From now on this rank's calls never end, and its communicators report an error.
   void cut_off(int rank) { cut_off_ = rank; }
+  /// This rank's communicators fail to start, so the other members' never become ready.
+  void fail_to_start(int rank) { fails_to_start_ = rank; }
   [[nodiscard]] int started() const { return started_; }
   [[nodiscard]] int aborted() const { return aborted_; }
   [[nodiscard]] int closed() const { return closed_; }
@@ -34,6 +36,7 @@ class FakeNccl {
   FakeGpus& gpus_;
   std::vector<std::shared_ptr<Clique>> cliques_;
   int cut_off_ = -1;
+  int fails_to_start_ = -1;
   int started_ = 0;
   int aborted_ = 0;
   int closed_ = 0;

@@ -61,6 +61,15 @@ class GpuCluster {
         [&] { return std::ranges::all_of(all, [](const auto& one) { return one->done(); }); });
   }
 
+  /// Does what wait_on does, and returns whether that would have returned within 100 ms.
+  [[nodiscard]] bool queues_soon(const std::vector<Request>& all) {
+    for (const Request& request : all) {
+      if (request->hurry) request->hurry();
+    }
+    cluster_.run_for(std::chrono::milliseconds(100));
+    return std::ranges::all_of(all, [](const Request& one) { return one->hold_up != nullptr; });
+  }
+
   /// That the request has given the sum of `counting` over `ranks`.
   void expect_sum(int rank, const Request& request, const std::vector<int>& ranks) {
     ASSERT_TRUE(request->done());
@@ -78,5 +87,21 @@ class GpuCluster {
   std::deque<Trainer> trainers_;
   Cluster cluster_;
 };
+
+inline Settings impatient(gpu::Route route = gpu::Route::kAuto) {
+  using namespace std::chrono_literals;
+  return {.pace = {.slice_bytes = 4096}, .gpu_route = route, .stall_warning = 1s, .timeout = 3s};
+}
+
+template <class Error, class Matcher>
+void expect_error(const Request& request, const Matcher& matcher) {
+  ASSERT_TRUE(request->error());
+  EXPECT_THAT([&] { std::rethrow_exception(request->error()); },
+              testing::ThrowsMessage<Error>(matcher));
+}
+
+inline std::shared_ptr<bool> block(GpuCluster& cluster, int rank, gpu::Queue queue) {
+  return cluster.gpus().block(cluster.trainer(rank).context().stream(queue));
+}
 
 }  // namespace gradwire::test

@@ -32,6 +32,8 @@ void run_step(GpuCluster& cluster, CaseMaker& maker, std::mt19937& random, int p
     for (const int i : order) {
       pending[rank * kCases + i] =
           cluster->submit(rank, request_for(cases[i], rank, cluster->size()));
+      const auto& hurry = pending[rank * kCases + i]->hurry;
+      if (random() % 3 == 0 && hurry) hurry();
       if (random() % 3 == 0) cluster->tick();
     }
   }

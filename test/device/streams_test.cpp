@@ -1,4 +1,4 @@
-// Readiness, lifetimes, the choice of route and failures, on simulated ranks with fake GPUs.
+// Readiness, lifetimes and the choice of route, on simulated ranks with fake GPUs.
 
 #include "gradwire/error.hpp"
 #include "scheduler/device_pacer.hpp"
@@ -13,20 +13,6 @@ using gpu::Route;
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-Settings impatient(Route route = Route::kAuto) {
-  return {.pace = {.slice_bytes = 4096}, .gpu_route = route, .stall_warning = 1s, .timeout = 3s};
-}
-
-template <class Error, class Matcher>
-void expect_error(const Request& request, const Matcher& matcher) {
-  ASSERT_TRUE(request->error());
-  EXPECT_THAT([&] { std::rethrow_exception(request->error()); }, ThrowsMessage<Error>(matcher));
-}
-
-std::shared_ptr<bool> block(GpuCluster& cluster, int rank, Queue queue) {
-  return cluster.gpus().block(cluster.trainer(rank).context().stream(queue));
-}
 
 class OnEitherRoute : public testing::TestWithParam<Route> {};
 INSTANTIATE_TEST_SUITE_P(Gpu, OnEitherRoute, testing::Values(Route::kNccl, Route::kStaged));
@@ -179,61 +165,107 @@ TEST_P(OnEitherRoute, AFaultOfTheGpuFailsEveryRank) {
   for (const Request& request : requests) expect_error<Error>(request, HasSubstr("illegal memory"));
 }
 
-TEST(GpuFaults, NcclsErrorAbortsEveryCommunicatorBeforeAnyOperationEnds) {
-  GpuCluster cluster({0, 1, 2}, impatient());
-  const std::vector<Request> requests = cluster.sum_everywhere(50'000, {.name = "w"});
-  ASSERT_TRUE(cluster->run_until([&] { return cluster->coordinator(0).stats().slices > 2; }));
-  const TimePoint cut_at = cluster->now();
-  cluster.gpus().nccl().cut_off(1);
-  for (int rank = 0; rank < 3; ++rank) {
-    ASSERT_TRUE(cluster.finish(std::array{requests[rank]}));
-    expect_error<Error>(requests[rank], HasSubstr("remote process exited"));
-    EXPECT_THAT(cluster->log(rank), testing::Not(HasSubstr("may still be running")));
-  }
-  EXPECT_LT(cluster->now() - cut_at, 1s);
-  EXPECT_EQ(cluster.gpus().nccl().aborted(), 3);
-
-  const std::size_t work = cluster.gpus().launches() + cluster.gpus().bytes_copied();
-  for (int i = 0; i < 1000; ++i) cluster.gpus().advance();
-  EXPECT_EQ(cluster.gpus().launches() + cluster.gpus().bytes_copied(), work);
+TEST_P(OnEitherRoute, ANameIsFreeOnceItsWorkIsQueued) {
+  GpuCluster cluster({0, 1}, impatient(GetParam()));
+  ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
+  const auto moving =
+      cluster.gpus().block(cluster->coordinator(0).gpu().bound()->stream(Queue::kOut));
+  const std::vector<Request> first = cluster.sum_everywhere(3, {.name = "w"});
+  ASSERT_TRUE(cluster->run_until([&] { return first[0]->hold_up && first[1]->done(); }));
+  ASSERT_FALSE(first[0]->done());
+  const Request second = cluster.sum(0, cluster.counting(0, 5), {.name = "w"});
+  *moving = true;
+  ASSERT_TRUE(cluster.finish(first));
+  EXPECT_THROW(cluster.sum(0, cluster.counting(0, 5), {.name = "w"}), InvalidArgument);
+  ASSERT_TRUE(
+      cluster.finish(std::array{second, cluster.sum(1, cluster.counting(1, 5), {.name = "w"})}));
+  cluster.expect_sum(0, first[0], {0, 1});
+  cluster.expect_sum(0, second, {0, 1});
 }
 
-TEST(GpuFaults, TheTimeoutAbortsACallThatAPeerNeverJoins) {
+// The GPUs have not even begun the backward pass, so any wait for them would last for ever.
+TEST(GpuHost, QueuesAWholeStepOverNcclWithNoWaitForTheGpu) {
+  GpuCluster cluster({0, 1, 2}, impatient());
+  ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
+  std::vector<std::shared_ptr<bool>> backward;
+  for (const int rank : {0, 1, 2}) backward.push_back(block(cluster, rank, Queue::kWire));
+  std::vector<std::vector<Request>> gradients;
+  for (int layer = 4; layer >= 0; --layer) {
+    gradients.push_back(cluster.sum_everywhere(
+        layer % 2 == 0 ? 9000 : 7, {.name = std::to_string(layer), .priority = -layer}));
+  }
+  const int host_waits = static_cast<int>(std::ranges::count_if(
+      gradients, [&](const auto& gradient) { return !cluster.queues_soon(gradient); }));
+  EXPECT_EQ(host_waits, 0);
+  EXPECT_FALSE(gradients.front()[0]->done());
+
+  for (const auto& running : backward) *running = true;
+  for (const std::vector<Request>& gradient : gradients) {
+    ASSERT_TRUE(cluster.finish(gradient));
+    for (const int rank : {0, 1, 2}) cluster.expect_sum(rank, gradient[rank], {0, 1, 2});
+  }
+}
+
+TEST(GpuHost, WaitsRatherThanPutAnUncomputedTensorAheadOfALessUrgentOne) {
   GpuCluster cluster({0, 1}, impatient());
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
-  cluster.gpus().block(cluster->coordinator(1).gpu().bound()->stream(Queue::kWire));
-  const int issued = cluster.gpus().nccl().issued();
-  const std::vector<Request> requests = cluster.sum_everywhere(10, {.name = "w"});
-  ASSERT_TRUE(cluster->run_until([&] { return cluster.gpus().nccl().issued() == issued + 2; }));
-  cluster->stop(1);
-  ASSERT_TRUE(cluster.finish(std::array{requests[0]}));
-  expect_error<TimeoutError>(requests[0], AllOf(HasSubstr("'w'"), HasSubstr("rank 1")));
-  EXPECT_EQ(cluster.gpus().nccl().aborted(), 1);
-  EXPECT_THAT(cluster->log(0), testing::Not(HasSubstr("may still be running")));
+  const auto last_layer = block(cluster, 0, Queue::kWire);
+  const std::vector<Request> last = cluster.sum_everywhere(9000, {.name = "last"});
+  const auto first_layer = block(cluster, 0, Queue::kWire);
+  const std::vector<Request> first = cluster.sum_everywhere(9000, {.name = "first", .priority = 1});
+  EXPECT_FALSE(cluster.queues_soon(first));
+  *last_layer = true;
+  ASSERT_TRUE(cluster.finish(last));
+  EXPECT_TRUE(cluster.queues_soon(first));
+  *first_layer = true;
+  ASSERT_TRUE(cluster.finish(first));
+  cluster.expect_sum(1, first[1], {0, 1});
 }
 
-TEST(GpuFaults, RanksThatDisagreeOnHostOrDeviceGetAnErrorAndGoOn) {
-  GpuCluster cluster({0, 1}, impatient());
-  std::vector<float> on_host(10);
-  const std::vector requests = {cluster.sum(0, cluster.counting(0, 10), {.name = "w"}),
-                                cluster.sum(1, view(on_host), {.name = "w"})};
+TEST(GpuRoute, ALoneTensorsAverageIsTheSumDividedLikeAFusedOnes) {
+  GpuCluster cluster({0, 1, 2}, impatient());
+  std::vector<Request> requests;
+  for (const int rank : {0, 1, 2}) {
+    std::vector<float> values{static_cast<float>(1 << rank), static_cast<float>(rank % 2 + 3)};
+    requests.push_back(
+        cluster.sum(rank, cluster.trainer(rank).compute(view(values)), {.op = ReduceOp::kAverage}));
+  }
   ASSERT_TRUE(cluster.finish(requests));
-  for (const Request& request : requests) expect_error<MismatchError>(request, HasSubstr("GPU"));
-  const std::vector<Request> next = cluster.sum_everywhere(10, {.name = "w"});
-  ASSERT_TRUE(cluster.finish(next));
-  cluster.expect_sum(0, next[0], {0, 1});
+  const TensorView result = cluster.trainer(0).read(requests[0]->result);
+  EXPECT_THAT(result.values<float>(), testing::ElementsAre(7.0F / 3, 10.0F / 3));
 }
 
-TEST(GpuFaults, TensorsInTwoPlacesAreRefusedAtTheCall) {
-  GpuCluster cluster({0}, impatient());
-  std::vector<float> on_host(10);
-  TensorView tensor = cluster.counting(0, 10);
-  EXPECT_THAT([&] { cluster.sum(0, tensor, {.out = view(on_host)}); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("the output is on the host")));
-  ASSERT_TRUE(cluster.finish(std::array{cluster.sum(0, tensor, {})}));
-  tensor.device.index = 1;
-  EXPECT_THAT([&] { cluster.sum(0, tensor, {}); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("this rank works on GPU 0")));
+TEST(GpuRoute, AnNcclThatFailsToStartOnOneRankLeavesAllStaging) {
+  GpuCluster cluster({0, 1, 2}, impatient());
+  cluster.gpus().nccl().fail_to_start(1);
+  const std::vector<Request> requests = cluster.sum_everywhere(5000, {});
+  ASSERT_TRUE(cluster.finish(requests));
+  for (const int rank : {0, 1, 2}) cluster.expect_sum(rank, requests[rank], {0, 1, 2});
+  EXPECT_THAT(cluster->log(0),
+              AllOf(HasSubstr("staged"), HasSubstr("rank 1 could not start NCCL: Duplicate GPU")));
+  EXPECT_EQ(cluster.gpus().nccl().aborted(), 3);
+
+  GpuCluster forced({0, 1}, impatient(Route::kNccl));
+  forced.gpus().nccl().fail_to_start(1);
+  const std::vector<Request> refused = forced.sum_everywhere(5000, {});
+  ASSERT_TRUE(forced.finish(refused));
+  for (const Request& request : refused) expect_error<Error>(request, HasSubstr("Duplicate GPU"));
+}
+
+TEST(GpuRoute, GradwiresNcclNeverRunsBesideAnotherLibrarys) {
+  GpuCluster earlier({0, 1}, impatient());
+  ASSERT_TRUE(earlier.finish(earlier.sum_everywhere(1, {})));
+  gpu::has_foreign_nccl() = true;
+  EXPECT_THAT([&] { earlier.sum_everywhere(1, {}); },
+              ThrowsMessage<StateError>(HasSubstr("GRADWIRE_GPU_ROUTE=staged")));
+
+  GpuCluster later({0, 1}, impatient());
+  const std::vector<Request> requests = later.sum_everywhere(5000, {});
+  EXPECT_TRUE(later.finish(requests));
+  gpu::has_foreign_nccl() = false;
+  later.expect_sum(1, requests[1], {0, 1});
+  EXPECT_EQ(later.gpus().nccl().started(), 0);
+  EXPECT_THAT(later->log(0), HasSubstr("PyTorch's NCCL backend"));
 }
 
 TEST(GpuRoute, FallingBackToStagingIsSaidWithItsReason) {

@@ -17,18 +17,18 @@ import numpy as np
 import gradwire as gw
 
 class OnGpu:
-    def __init__(self, values):
-        self.values = np.array(values)
+    def __init__(self, values, device=(2, 0)):
+        self.values, self.device = np.array(values), device
 
     def __dlpack_device__(self):
-        return 2, 0
+        return self.device
 
     def __dlpack__(self, **_):
         capsule = self.values.__dlpack__()
         pointer_in = ctypes.pythonapi.PyCapsule_GetPointer
         pointer_in.restype = ctypes.c_void_p
         pointer_in.argtypes = ctypes.py_object, ctypes.c_char_p
-        ctypes.c_int32.from_address(pointer_in(capsule, b"dltensor") + 8).value = 2
+        (ctypes.c_int32 * 2).from_address(pointer_in(capsule, b"dltensor") + 8)[:] = self.device
         return capsule
 
 def read(result, shape, dtype=np.float32):
@@ -64,6 +64,18 @@ kv.close()
 """
     job = run_code(ranks, ON_GPU + code, env=DOUBLE)
     assert ("ranks 0 and 1 share a GPU" in job.stderr) == (ranks == 2)
+
+
+def test_wait_on_frees_the_name_and_managed_memory_is_on_the_ranks_own_gpu():
+    code = """
+managed = OnGpu(np.arange(5.0) + gw.rank(), device=(13, 5))
+for step in range(50):
+    handle = gw.allreduce_async(managed, name="w", op="max", out=managed)
+    handle.wait_on(0)
+handle.wait()
+assert managed.values.tolist() == [1, 2, 3, 4, 5]
+"""
+    run_code(2, ON_GPU + code, env=DOUBLE)
 
 
 def test_a_gpu_that_is_not_there_is_refused_and_the_runtime_goes_on():

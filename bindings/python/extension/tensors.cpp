@@ -10,6 +10,7 @@
 
 #include "bindings/python/extension/handover.hpp"
 #include "collectives/device/context.hpp"
+#include "collectives/device/cuda.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire::python {
@@ -35,6 +36,11 @@ nb::dlpack::dtype as_dlpack(const std::pair<DType, Code>& entry) {
 
 std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
+/// Null unless the program has imported it.
+nb::handle loaded_module(const char* name) {
+  return PyDict_GetItemString(PyImport_GetModuleDict(), name);
+}
+
 [[noreturn]] void refuse_type(nb::handle object) {
   std::string what = nb::inst_name(object).c_str();
   if (nb::hasattr(object, "dtype")) what += " of " + text_of(object.attr("dtype"));
@@ -50,8 +56,9 @@ Device device_of(const nb::ndarray<nb::ro>& array) {
     case nb::device::cuda_host::value:
       return {};
     case nb::device::cuda::value:
-    case nb::device::cuda_managed::value:
       return {DeviceKind::kCuda, array.device_id()};
+    case nb::device::cuda_managed::value:  // whose device_id is always zero
+      return {DeviceKind::kCuda, gpu::gpu_of_managed(array.data())};
     default:
       throw InvalidArgument("the tensor is on a device (DLPack type " +
                             std::to_string(array.device_type()) +
@@ -89,8 +96,7 @@ class Torch {
   static const Torch* get() {
     static const Torch* torch = nullptr;  // guarded by the GIL; outlives the interpreter
     if (torch == nullptr) {
-      const nb::handle dlpack =
-          PyDict_GetItemString(PyImport_GetModuleDict(), "torch.utils.dlpack");
+      const nb::handle dlpack = loaded_module("torch.utils.dlpack");
       if (dlpack && nb::hasattr(dlpack, "to_dlpack")) torch = new Torch(dlpack);
     }
     return torch;
@@ -110,9 +116,15 @@ class Torch {
     if (is_neg_(tensor).is(Py_True)) {
       throw InvalidArgument("the tensor is a lazily negated view: pass tensor.resolve_neg()");
     }
-    auto array = nb::cast<nb::ndarray<nb::ro>>(to_dlpack_(tensor), false);
     // Assigning to tensor.data swaps a tensor's memory, so holding the tensor is not enough.
-    TensorView made = view_of(tensor, std::move(array), untyped_storage_(tensor));
+    nb::object storage = untyped_storage_(tensor);
+    auto array = nb::cast<nb::ndarray<nb::ro>>(to_dlpack_(tensor), false);
+    // A DTensor only wraps its memory, and FSDP frees a parameter's and leaves its shape.
+    if (array.size() > 0 && nb::cast<std::uintptr_t>(storage.attr("data_ptr")()) == 0) {
+      throw InvalidArgument(std::string("this ") + nb::inst_name(tensor).c_str() +
+                            " has no memory of its own: pass a tensor that holds the values");
+    }
+    TensorView made = view_of(tensor, std::move(array), std::move(storage));
     if (made.device.kind == DeviceKind::kCuda) made.stream = current_stream(made.device);
     return made;
   } catch (const nb::python_error& error) {
@@ -134,6 +146,30 @@ class Torch {
   nb::object untyped_storage_;
   nb::object is_neg_;
 };
+
+// PyTorch has no public list of its process groups.
+bool torch_has_nccl_group() {
+  const nb::handle c10d = loaded_module("torch.distributed.distributed_c10d");
+  if (!c10d) return false;
+  const nb::dict backends(c10d.attr("_world").attr("pg_backend_config"));
+  // NOLINTNEXTLINE(readability-use-anyofallof): nanobind's iterators are not a standard range
+  for (const auto [group, config] : backends) {
+    if (text_of(config).find(":nccl") != std::string::npos) return true;
+  }
+  return false;
+}
+
+// Whoever asks for a result will read it on the stream that is current now.
+void note_current_streams(const TensorView& result) {
+  if (Torch::get() != nullptr &&
+      nb::cast<bool>(loaded_module("torch.cuda").attr("is_initialized")())) {
+    gpu::Context::note_use(result, Torch::current_stream(result.device));
+  }
+  if (const nb::handle cupy = loaded_module("cupy.cuda")) {
+    const nb::object stream = cupy.attr("get_current_stream")(result.device.index);
+    gpu::Context::note_use(result, stream_at(nb::cast<std::uintptr_t>(stream.attr("ptr"))));
+  }
+}
 
 // The bfloat16 that ml_dtypes adds to NumPy can be exported by neither protocol.
 bool is_numpy_bfloat16(nb::handle object) {
@@ -166,10 +202,7 @@ std::optional<TensorView> view_by_protocol(nb::handle object) {
   return std::nullopt;
 }
 
-}  // namespace
-
-TensorView import_tensor(nb::handle object) {
-  release_returned();
+TensorView view_of_any(nb::handle object) {
   if (const Torch* torch = Torch::get(); torch != nullptr && torch->made(object)) {
     return torch->view(object);
   }
@@ -182,17 +215,22 @@ TensorView import_tensor(nb::handle object) {
   return *std::move(tensor);
 }
 
+}  // namespace
+
+TensorView import_tensor(nb::handle object) {
+  release_returned();
+  TensorView tensor = view_of_any(object);
+  if (tensor.device.kind == DeviceKind::kCuda) gpu::has_foreign_nccl() = torch_has_nccl_group();
+  return tensor;
+}
+
 std::optional<TensorView> import_out(nb::handle out, nb::handle tensor, const TensorView& input) {
   if (out.is_none()) return std::nullopt;
   return out.is(tensor) ? input : import_tensor(out);
 }
 
 nb::object export_tensor(const TensorView& tensor) {
-  // Whoever asks for a result will read it on the stream that is current now.
-  if (tensor.device.kind == DeviceKind::kCuda && Torch::get() != nullptr &&
-      nb::cast<bool>(nb::module_::import_("torch.cuda").attr("is_initialized")())) {
-    gpu::Context::note_use(tensor, Torch::current_stream(tensor.device));
-  }
+  if (tensor.device.kind == DeviceKind::kCuda) note_current_streams(tensor);
   using Owner = std::shared_ptr<void>;
   const nb::capsule owner(new Owner(tensor.owner),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });

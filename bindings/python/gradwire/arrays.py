@@ -31,6 +31,9 @@ def wrap(output: Any, like: Any = None) -> Any:
     if isinstance(like, np.ndarray | np.generic):
         result = _to_numpy(output, like.dtype)
         return result[()] if isinstance(like, np.generic) else result
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(like, cupy.ndarray):
+        return cupy.from_dlpack(output)
     if hasattr(like, "__array_namespace__"):
         return like.__array_namespace__().from_dlpack(output)
     if isinstance(like, memoryview | bytes | bytearray):
