@@ -85,6 +85,7 @@ void Coder::encode(Queue queue, std::span<const Encoding> runs) {
 
 void Coder::select(Queue queue, std::span<const Encoding> runs) {
   std::vector<StartSelection> starts;
+  std::vector<CountFirstDigits> first_counts;
   std::vector<CountDigits> counts;
   std::vector<ChooseDigit> choices;
   for (const Encoding& run : runs) {
@@ -93,13 +94,17 @@ void Coder::select(Queue queue, std::span<const Encoding> runs) {
     if (source.selection || source.gradient.data == nullptr || k >= source.gradient.count) continue;
     source.selection = context_.take(Space::kDevice, sizeof(Selection));
     auto* const selection = reinterpret_cast<Selection*>(source.selection.get());
-    starts.push_back({selection, k});
-    CountDigits& count = counts.emplace_back(CountDigits{source.gradient, selection});
-    count.candidates = reinterpret_cast<Candidates*>(scratch(count.tiles() * sizeof(Candidates)));
+    starts.push_back({source.gradient, selection, k});
+    Pass pass{source.gradient, selection};
+    pass.candidates = reinterpret_cast<Candidates*>(scratch(pass.tiles() * sizeof(Candidates)));
+    first_counts.push_back({pass});
+    counts.push_back({pass});
     choices.push_back({selection});
   }
   launch_all(context_, queue, starts);
-  for (unsigned digit = 0; digit < kDigits; ++digit) {
+  launch_all(context_, queue, first_counts);
+  launch_all(context_, queue, choices);
+  for (unsigned digit = 1; digit < kDigits; ++digit) {
     for (CountDigits& count : counts) count.digit = digit;
     for (ChooseDigit& choice : choices) choice.digit = digit;
     launch_all(context_, queue, counts);
@@ -112,15 +117,17 @@ void Coder::encode_sparse(Queue queue, std::span<const Encoding> runs,
   std::size_t tiles = 0;
   for (const Encoding& run : runs) tiles += divide_up(run.range.count, kTile);
   auto* next_tile = reinterpret_cast<Picked::Tile*>(scratch(tiles * sizeof(Picked::Tile)));
+  auto* next_count = reinterpret_cast<std::uint32_t*>(scratch(tiles * sizeof(std::uint32_t)));
   auto* next_end = reinterpret_cast<std::uint64_t*>(scratch(tiles * sizeof(std::uint64_t)));
 
   std::vector<Pick> picks;
   std::vector<PlaceEntries> placings;
   std::vector<WriteEntries> writes;
   for (const Encoding& run : runs) {
-    const Picked picked{run.range.count, next_tile, next_end};
+    const Picked picked{run.range.count, next_tile, next_count, next_end};
     next_tile += picked.tile_count();
-    next_end += picked.tile_count();
+    next_count += picked.tile_count();
+    next_end += picked.segments();
     picks.push_back({run_of(run), run.range.offset, least_magnitude,
                      reinterpret_cast<const Selection*>(run.source->selection.get()), picked});
     placings.push_back({picked, run.slot + kSlotLeadBytes, run.length});
@@ -157,7 +164,7 @@ void Coder::conclude(Queue queue, std::span<const Summing> sums, Finish finish) 
   if (has_fixed_lengths()) return sum_dense(queue, sums, finish, std::nullopt);
   // As on the CPU, sparse sums travel back unfinished.
   std::size_t elements = 0;
-  for (const Summing& sum : sums) elements += round_up(sum.count, kOctet);
+  for (const Summing& sum : sums) elements += round_up(sum.count, kQuad);
   std::byte* next = scratch(elements * sizeof(float));
   std::vector<Summing> into_scratch;
   std::deque<Source> sources;
@@ -166,7 +173,7 @@ void Coder::conclude(Queue queue, std::span<const Summing> sums, Finish finish) 
     into_scratch.emplace_back(sum).to = next;
     sources.push_back({{.data = next, .count = sum.count}});
     runs.push_back({&sources.back(), {0, sum.count}, sum.to, sum.length});
-    next += round_up(sum.count, kOctet) * sizeof(float);
+    next += round_up(sum.count, kQuad) * sizeof(float);
   }
   decode(queue, into_scratch, {}, DType::kFloat32);
   encode_sparse(queue, runs, kLeastNonzeroMagnitude);

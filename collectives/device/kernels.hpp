@@ -14,7 +14,8 @@ using AnyBatch = std::variant<Batch<Kernels>...>;
 
 struct Launch {
   AnyBatch<Convert, Restride, CopyBlock, EncodeTwoBit, SumPlanes, EncodeHalves, SumHalves,
-           StartSelection, CountDigits, ChooseDigit, Pick, PlaceEntries, WriteEntries, SumSparse>
+           StartSelection, CountFirstDigits, CountDigits, ChooseDigit, Pick, PlaceEntries,
+           WriteEntries, SumSparse>
       batch;
 };
 

@@ -30,8 +30,9 @@ struct ThreadBlock {
     return total;
   }
 
+  template <unsigned kWords>
   __device__ std::uint32_t* words() {
-    __shared__ alignas(16) std::uint32_t shared[kSharedWords];
+    __shared__ alignas(16) std::uint32_t shared[kWords];
     return shared;
   }
 
@@ -43,10 +44,15 @@ struct ThreadBlock {
   }
 };
 
-// As a grid constant, the batch can be indexed without a copy for every thread. Asking for four
-// blocks on a multiprocessor keeps ptxas from spilling registers to make room for more.
+// Naming the blocks that should share a multiprocessor keeps ptxas from spilling registers to make
+// room for more. CountDigits needs more registers than four leave, and mostly reads a short list.
 template <class AnyKernels>
-__global__ void __launch_bounds__(kThreads, 4) run(const __grid_constant__ AnyKernels batch) {
+constexpr int kBlocksAtOnce = std::is_same_v<AnyKernels, Batch<CountDigits>> ? 3 : 4;
+
+// As a grid constant, the batch can be indexed without a copy for every thread.
+template <class AnyKernels>
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<AnyKernels>)
+    run(const __grid_constant__ AnyKernels batch) {
   ThreadBlock team;
   batch(blockIdx.x, team);
 }

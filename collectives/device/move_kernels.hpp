@@ -52,9 +52,9 @@ struct Convert {
     team.each([&](unsigned thread) {
       if (from != nullptr && (from_type == DType::kFloat32 || is_half(from_type))) {
         const Place place(tile, thread, count);
-        Octet values = load_octet(from, from_type, place);
-        finish_octet(values, {divisor, static_cast<float>(scale)});
-        return store_octet(values, to, to_type, place);
+        Values values = load_values(from, from_type, place);
+        finish_values(values, {divisor, static_cast<float>(scale)});
+        return store_values(values, to, to_type, place);
       }
       const std::size_t end = lesser(count, (tile + 1) * kTile);
       for (std::size_t i = tile * kTile + thread; i < end; i += kThreads) convert_one(i);

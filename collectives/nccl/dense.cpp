@@ -127,7 +127,7 @@ Plan plan_broadcast(Passage& passage, const Collective& collective, bool is_root
 // never read.
 
 Plan plan_allgather(Passage& passage, const Collective& collective, std::size_t me) {
-  const std::size_t share = round_up(largest_bytes(collective.outputs), sizeof(Quad));
+  const std::size_t share = round_up(largest_bytes(collective.outputs), sizeof(FloatQuad));
   std::byte* const all = passage.scratch(Space::kDevice, share * collective.outputs.size());
   const Region& input = collective.inputs[0];
   Plan plan{.packs = {copy_unless_null(input.data, all + me * share, input.bytes)},
@@ -142,7 +142,7 @@ Plan plan_allgather(Passage& passage, const Collective& collective, std::size_t 
 Plan plan_reduce_scatter(Passage& passage, const Collective& collective, std::size_t me) {
   const WireReduction wire(collective.reduction);
   const std::size_t count =
-      round_up(wire.count_in({nullptr, largest_bytes(collective.inputs)}), kOctet);
+      round_up(wire.count_in({nullptr, largest_bytes(collective.inputs)}), kQuad);
   const std::size_t share = wire.bytes_of(count);
   std::byte* const all = passage.scratch(Space::kDevice, share * collective.inputs.size());
   Plan plan{.calls = {wire.call(NcclCall::kReduceScatter, all, all + me * share, count)},

@@ -20,11 +20,28 @@ struct Picked {
 
   std::size_t count = 0;
   Tile* tiles = nullptr;
-  /// Each tile's number of entries, which PlaceEntries turns into the number in it and before it.
+  /// Each tile's number of entries.
+  std::uint32_t* counts = nullptr;
+  /// For each segment, the number of entries in it and before it.
   std::uint64_t* ends = nullptr;
 
   [[nodiscard]] constexpr std::size_t tile_count() const { return divide_up(count, kTile); }
-  [[nodiscard]] constexpr std::uint64_t entries() const { return ends[tile_count() - 1]; }
+  [[nodiscard]] constexpr std::size_t segments() const {
+    return divide_up(count, kSegmentElements);
+  }
+  [[nodiscard]] constexpr std::uint64_t entries() const { return ends[segments() - 1]; }
+
+  /// The entries of a segment's first few tiles.
+  [[nodiscard]] GRADWIRE_HOST_DEVICE std::uint32_t entries_in(std::size_t segment,
+                                                              std::size_t few) const {
+    const std::size_t first = segment * kTilesPerSegment;
+    const std::size_t end = lesser(few, tile_count() - first);
+    std::uint32_t sum = 0;
+    GRADWIRE_UNROLL for (unsigned i = 0; i < kTilesPerSegment; ++i) {
+      if (i < end) sum += counts[first + i];
+    }
+    return sum;
+  }
 };
 
 struct Pick {
@@ -38,31 +55,53 @@ struct Pick {
 
   [[nodiscard]] std::size_t tiles() const { return picked.tile_count(); }
 
+  static constexpr unsigned bits_in_nibble(unsigned bits) {
+    return static_cast<unsigned>(0x4332322132212110 >> (bits & 15) * 4 & 15);
+  }
+
   template <class Team>
   GRADWIRE_HOST_DEVICE void operator()(std::size_t tile, Team& team) const {
     const std::uint64_t least_key = selection == nullptr ? 0 : selection->least_key;
-    typename Team::template Own<Octet> sent{};
-    typename Team::template Own<std::uint32_t> before{};
+    const auto last_tied_index = static_cast<std::int64_t>(~least_key & (kMaxSelectedFrom - 1));
+    const auto tied_magnitude = static_cast<std::uint32_t>(least_key >> kIndexBits);
+    typename Team::template Own<Values> x{};
+    // A bit for each element.
+    typename Team::template Own<unsigned> sends{};
+    // The entries of each row are counted in 16 bits of their own, so one scan places them all.
+    typename Team::template Own<std::uint64_t> before{};
     team.each([&](unsigned thread) {
       const Place place(tile, thread, run.count);
+      // Those that tie with the least key are sent up to this offset from the thread's first.
+      const std::int64_t ahead = last_tied_index - static_cast<std::int64_t>(offset + place.first);
+      const int last_tied = ahead < 0 ? -1 : static_cast<int>(lesser(ahead, kTile));
       Corrected values(run, place);
-      GRADWIRE_UNROLL for (unsigned i = 0; i < kOctet; ++i) {
-        const float x = values.x[i];
-        const bool sends = !is_finite(x) || (magnitude_bits(x) >= least_magnitude &&
-                                             key_of(x, offset + place.first + i) >= least_key);
-        sent[thread][i] = sends ? x : 0;
-        before[thread] += sends ? 1 : 0;
+      x[thread] = values.x;
+      GRADWIRE_UNROLL for (unsigned i = 0; i < kPerThread; ++i) {
+        const std::uint32_t magnitude = magnitude_bits(values.x[i]);
+        const std::uint32_t least_chosen =
+            tied_magnitude + (static_cast<int>(Place::offset(i)) > last_tied ? 1 : 0);
+        const bool is_sent =
+            !is_finite(values.x[i]) || (magnitude >= least_magnitude && magnitude >= least_chosen);
+        values.send(i, is_sent ? values.x[i] : 0);
+        sends[thread] |= is_sent ? 1U << i : 0;
       }
-      values.keep_unsent(run, place, sent[thread]);
+      values.keep_unsent(run, place);
+      GRADWIRE_UNROLL for (unsigned row = 0; row < kRows; ++row) {
+        before[thread] |= std::uint64_t{bits_in_nibble(sends[thread] >> row * kQuad)} << 16 * row;
+      }
     });
-    const std::uint32_t entries = team.exclusive_sum(before);
+    // Multiplying adds each row's total to those of the rows after it.
+    const std::uint64_t row_ends = team.exclusive_sum(before) * 0x0001000100010001;
     team.each([&](unsigned thread) {
-      if (thread == 0) picked.ends[tile] = entries;
-      std::uint32_t entry = before[thread];
-      GRADWIRE_UNROLL for (unsigned i = 0; i < kOctet; ++i) {
-        if (magnitude_bits(sent[thread][i]) == 0) continue;
-        picked.tiles[tile].values[entry] = canonical_nan(sent[thread][i]);
-        picked.tiles[tile].positions[entry++] = static_cast<std::uint16_t>(thread * kOctet + i);
+      if (thread == 0) picked.counts[tile] = static_cast<std::uint32_t>(row_ends >> 48);
+      const std::uint64_t starts = before[thread] + (row_ends << 16);
+      Picked::Tile& to = picked.tiles[tile];
+      unsigned entry = 0;
+      GRADWIRE_UNROLL for (unsigned i = 0; i < kPerThread; ++i) {
+        if (i % kQuad == 0) entry = static_cast<std::uint16_t>(starts >> 16 * (i / kQuad));
+        if ((sends[thread] >> i & 1) == 0) continue;
+        to.values[entry] = x[thread][i];
+        to.positions[entry++] = static_cast<std::uint16_t>(thread * kQuad + Place::offset(i));
       }
     });
   }
@@ -78,25 +117,21 @@ struct PlaceEntries {
 
   template <class Team>
   GRADWIRE_HOST_DEVICE void operator()(std::size_t /*tile*/, Team& team) const {
-    std::uint64_t entries = 0;
-    for (std::size_t round = 0; round * kTile < picked.tile_count(); ++round) {
-      typename Team::template Own<std::uint64_t> before{};
-      team.each([&](unsigned thread) {
-        const Place place(round, thread, picked.tile_count());
-        for (unsigned i = 0; i < place.count; ++i) before[thread] += picked.ends[place.first + i];
-      });
-      const std::uint64_t added = team.exclusive_sum(before);
-      team.each([&](unsigned thread) {
-        const Place place(round, thread, picked.tile_count());
-        std::uint64_t end = entries + before[thread];
-        for (unsigned i = 0; i < place.count; ++i) {
-          end += picked.ends[place.first + i];
-          picked.ends[place.first + i] = end;
-        }
-      });
-      entries += added;
-    }
+    const std::size_t share = divide_up(picked.segments(), kThreads);
+    const auto end_of = [&](std::size_t thread) {
+      return lesser((thread + 1) * share, picked.segments());
+    };
+    typename Team::template Own<std::uint64_t> before{};
     team.each([&](unsigned thread) {
+      for (std::size_t segment = thread * share; segment < end_of(thread); ++segment) {
+        picked.ends[segment] = before[thread] += picked.entries_in(segment, kTilesPerSegment);
+      }
+    });
+    const std::uint64_t entries = team.exclusive_sum(before);
+    team.each([&](unsigned thread) {
+      for (std::size_t segment = thread * share; segment < end_of(thread); ++segment) {
+        picked.ends[segment] += before[thread];
+      }
       if (thread != 0) return;
       const BlockForm form = sparse_form(picked.count, entries);
       const BlockHeader header{form, form == BlockForm::kEntries ? entries : 0};
@@ -106,122 +141,129 @@ struct PlaceEntries {
   }
 };
 
+/// A team moves a segment's entries, with a few threads for each of its tiles.
 struct WriteEntries {
+  static constexpr unsigned kThreadsPerTile = kThreads / kTilesPerSegment;
+
   Picked picked;
   std::byte* block = nullptr;
 
-  [[nodiscard]] std::size_t tiles() const { return picked.tile_count(); }
+  [[nodiscard]] std::size_t tiles() const { return picked.segments(); }
 
   template <class Team>
-  GRADWIRE_HOST_DEVICE void operator()(std::size_t tile, Team& team) const {
-    const std::uint64_t first = tile == 0 ? 0 : picked.ends[tile - 1];
-    const auto entries = static_cast<unsigned>(picked.ends[tile] - first);
-    const Picked::Tile& from = picked.tiles[tile];
-    if (sparse_form(picked.count, picked.entries()) == BlockForm::kFloats) {
-      std::byte* const dense = block + kBlockHeaderBytes;
-      team.each([&](unsigned thread) {
-        store_octet({}, dense, DType::kFloat32, Place(tile, thread, picked.count));
-      });
-      team.each([&](unsigned thread) {
-        for (unsigned i = thread; i < entries; i += kThreads) {
-          store(dense, tile * kTile + from.positions[i], from.values[i]);
-        }
-      });
-      return;
-    }
+  GRADWIRE_HOST_DEVICE void operator()(std::size_t segment, Team& team) const {
+    const bool is_dense = sparse_form(picked.count, picked.entries()) == BlockForm::kFloats;
     const EntriesLayout layout(picked.count, picked.entries());
+    std::byte* const dense = block + kBlockHeaderBytes;
     team.each([&](unsigned thread) {
-      if (thread == 0 && ((tile + 1) % kTilesPerSegment == 0 || tile + 1 == picked.tile_count())) {
-        store(block + layout.ends, tile / kTilesPerSegment,
-              static_cast<std::uint32_t>(picked.ends[tile]));
+      GRADWIRE_NO_UNROLL for (unsigned i = 0; i < kTilesPerSegment && is_dense; ++i) {
+        store_values({}, dense, DType::kFloat32,
+                     Place(segment * kTilesPerSegment + i, thread, picked.count));
       }
-      for (unsigned i = thread; i < entries; i += kThreads) {
-        store(block + layout.values, first + i, from.values[i]);
-        store(block + layout.positions, first + i,
-              static_cast<std::uint16_t>(tile % kTilesPerSegment * kTile + from.positions[i]));
+      if (thread == 0 && !is_dense) {
+        store(block + layout.ends, segment, static_cast<std::uint32_t>(picked.ends[segment]));
+      }
+    });
+    team.each([&](unsigned thread) {
+      const unsigned within = thread / kThreadsPerTile;
+      const std::size_t tile = segment * kTilesPerSegment + within;
+      if (tile >= picked.tile_count()) return;
+      const std::uint64_t first =
+          (segment == 0 ? 0 : picked.ends[segment - 1]) + picked.entries_in(segment, within);
+      const std::uint32_t entries = picked.counts[tile];
+      for (unsigned i = thread % kThreadsPerTile; i < entries; i += kThreadsPerTile) {
+        const float value = canonical_nan(picked.tiles[tile].values[i]);
+        const unsigned position = picked.tiles[tile].positions[i];
+        if (is_dense) {
+          store(dense, tile * kTile + position, value);
+        } else {
+          store(block + layout.values, first + i, value);
+          store(block + layout.positions, first + i,
+                static_cast<std::uint16_t>(within * kTile + position));
+        }
       }
     });
   }
 };
 
-/// Adds sparse blocks left to right, a tile at a time in shared memory.
+/// Adds sparse blocks left to right, a part of two tiles at a time in shared memory.
 struct SumSparse {
+  static constexpr unsigned kTiles = 2;
+  static constexpr unsigned kPart = kTiles * kTile;
+  static constexpr unsigned kPartsPerSegment = kSegmentElements / kPart;
+
   Terms terms;
   Result result;
 
-  [[nodiscard]] std::size_t tiles() const { return divide_up(terms.count, kTile); }
-
-  /// The first of entries [begin, end) at `position` or beyond.
-  GRADWIRE_HOST_DEVICE static std::size_t first_from(const std::byte* positions, std::size_t begin,
-                                                     std::size_t end, std::size_t position) {
-    while (begin < end) {
-      const std::size_t middle = (begin + end) / 2;
-      if (load<std::uint16_t>(positions, middle) < position) {
-        begin = middle + 1;
-      } else {
-        end = middle;
-      }
-    }
-    return begin;
-  }
+  [[nodiscard]] std::size_t tiles() const { return divide_up(terms.count, kPart); }
 
   GRADWIRE_HOST_DEVICE static void add(std::uint32_t& sum, float value) {
     sum = std::bit_cast<std::uint32_t>(std::bit_cast<float>(sum) + value);
   }
 
+  // Looking at all of a segment's positions at once is quicker than a search, whose reads would
+  // wait for each other. Every entry is some part's, and so gets checked.
   GRADWIRE_HOST_DEVICE void add_entries(const std::byte* block, std::uint64_t entries,
-                                        std::size_t tile, unsigned thread,
+                                        std::size_t part, unsigned thread,
                                         std::uint32_t* sums) const {
     const EntriesLayout layout(terms.count, entries);
-    const std::size_t segment = tile / kTilesPerSegment;
-    const std::byte* const positions = block + layout.positions;
-    const std::size_t begin =
+    const std::size_t segment = part / kPartsPerSegment;
+    const std::uint32_t begin =
         segment == 0 ? 0 : load<std::uint32_t>(block + layout.ends, segment - 1);
-    const std::size_t end = load<std::uint32_t>(block + layout.ends, segment);
-    if (begin > end || end > entries || (segment + 1 == layout.segments && end != entries)) {
+    const auto end = load<std::uint32_t>(block + layout.ends, segment);
+    if (begin > end || end > entries || end - begin > kSegmentElements ||
+        (segment + 1 == layout.segments && end != entries)) {
       return terms.refuse();
     }
-    // The tiles of a segment share its entries out with no gap, so each entry gets checked.
-    const std::size_t start = tile % kTilesPerSegment * kTile;
-    const std::size_t elements = lesser(kTile, terms.count - tile * kTile);
-    const bool is_last = tile * kTile + elements == terms.count;
-    const std::size_t from = first_from(positions, begin, end, start);
-    const std::size_t to = is_last ? end : first_from(positions, begin, end, start + kTile);
-    for (std::size_t entry = from + thread; entry < to; entry += kThreads) {
-      const std::size_t position = load<std::uint16_t>(positions, entry);
+    const auto start = static_cast<unsigned>(part % kPartsPerSegment * kPart);
+    const auto elements = static_cast<unsigned>(lesser(kPart, terms.count - part * kPart));
+    const bool is_last = part * kPart + elements == terms.count;
+    const std::byte* const positions = block + layout.positions + begin * sizeof(std::uint16_t);
+    const std::byte* const values = block + layout.values + begin * sizeof(float);
+    for (unsigned entry = thread; entry < end - begin; entry += kThreads) {
+      const unsigned position = load<std::uint16_t>(positions, entry);
+      const auto value = load<float>(values, entry);
+      if (position < start || (position >= start + kPart && !is_last)) continue;
       if (position - start >= elements ||
-          (entry > begin && load<std::uint16_t>(positions, entry - 1) >= position)) {
+          (entry > 0 && load<std::uint16_t>(positions, entry - 1) >= position)) {
         return terms.refuse();
       }
-      add(sums[position - start], load<float>(block + layout.values, entry));
+      add(sums[position - start], value);
     }
   }
 
   template <class Team>
-  GRADWIRE_HOST_DEVICE void operator()(std::size_t tile, Team& team) const {
-    std::uint32_t* const sums = team.words();
+  GRADWIRE_HOST_DEVICE void operator()(std::size_t part, Team& team) const {
+    std::uint32_t* const sums = team.template words<kPart>();
+    auto* const as_floats = reinterpret_cast<std::byte*>(sums);
     team.each([&](unsigned thread) {
-      for (unsigned i = thread; i < kTile; i += kThreads) sums[i] = 0;
+      GRADWIRE_UNROLL for (unsigned quad = 0; quad < kPart / kQuad; quad += kThreads) {
+        store(as_floats, quad + thread, FloatQuad{});
+      }
     });
     for (std::uint32_t term = 0; term < terms.blocks; ++term) {
       const BlockHeader header = terms.header(term);
       team.each([&](unsigned thread) {
         if (header.form == BlockForm::kEntries) {
-          return add_entries(terms.block(term), header.number, tile, thread, sums);
+          return add_entries(terms.block(term), header.number, part, thread, sums);
         }
         if (header.form != BlockForm::kFloats) return terms.refuse();
-        for (unsigned i = thread; i < kTile && tile * kTile + i < terms.count; i += kThreads) {
-          add(sums[i], load<float>(terms.block(term) + kBlockHeaderBytes, tile * kTile + i));
+        for (unsigned i = thread; i < kPart && part * kPart + i < terms.count; i += kThreads) {
+          add(sums[i], load<float>(terms.block(term) + kBlockHeaderBytes, part * kPart + i));
         }
       });
     }
     team.each([&](unsigned thread) {
-      Octet values{};
-      GRADWIRE_UNROLL for (unsigned i = 0; i < kOctet; ++i) {
-        values[i] = std::bit_cast<float>(sums[thread * kOctet + i]);
+      GRADWIRE_NO_UNROLL for (unsigned tile = 0; tile < kTiles; ++tile) {
+        Values values{};
+        GRADWIRE_UNROLL for (unsigned i = 0; i < kPerThread; ++i) {
+          values[i] = load<FloatQuad>(as_floats, (tile * kRows + i / kQuad) * kThreads + thread)
+                          .values[i % kQuad];
+        }
+        finish_values(values, result.finish);
+        store_values(values, result.data, result.dtype,
+                     Place(part * kTiles + tile, thread, terms.count));
       }
-      finish_octet(values, result.finish);
-      store_octet(values, result.data, result.dtype, Place(tile, thread, terms.count));
     });
   }
 };

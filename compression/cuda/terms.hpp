@@ -2,7 +2,7 @@
 // corrupt block, and reads no further than the block's room.
 #pragma once
 
-#include "compression/cuda/octet.hpp"
+#include "compression/cuda/values.hpp"
 #include "compression/format/sparse.hpp"
 #include "compression/format/two_bit.hpp"
 

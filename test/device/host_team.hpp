@@ -33,7 +33,11 @@ class HostTeam {
     return total;
   }
 
-  std::uint32_t* words() { return words_.data(); }
+  template <unsigned kWords>
+  std::uint32_t* words() {
+    static_assert(kWords <= gpu::kMostSharedWords);
+    return words_.data();
+  }
 
   template <class T>
   static T add(T* place, T amount) {
@@ -42,7 +46,7 @@ class HostTeam {
 
  private:
   std::mt19937& random_;
-  std::array<std::uint32_t, gpu::kSharedWords> words_;
+  alignas(16) std::array<std::uint32_t, gpu::kMostSharedWords> words_;
 };
 
 inline void run_kernels(const gpu::Launch& launch, std::mt19937& random) {

@@ -195,7 +195,7 @@ Block decode_on_cpu(const Codec& codec, const std::vector<Block>& blocks, std::s
 
 TEST_F(Kernels, EveryCodecWritesTheCpusBlocksAndResiduals) {
   for (const char* spec : kSpecs) {
-    for (const std::size_t count : {1, 7, 65, 2048, 2049, 9000, 140001}) {
+    for (const std::size_t count : {1, 7, 65, 4096, 4097, 9000, 140001}) {
       const DType dtype = kFloatTypes.at(random()() % 3);
       SCOPED_TRACE(std::string(spec) + " on " + std::to_string(count) + " " +
                    std::string(to_string(dtype)));
@@ -211,8 +211,23 @@ TEST_F(Kernels, TopKBreaksTiesByIndexWhenAllAreCandidates) {
   }
 }
 
+TEST_F(Kernels, TopKIsRightWhenItsSampleMisleads) {
+  // Thread t samples its own quads of the tiles, so large values are either all there or nowhere.
+  constexpr std::size_t kTiles = 64;
+  for (const bool is_sampled : {true, false}) {
+    Floats values(kTiles * gpu::kTile);
+    std::normal_distribution<float> normal;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const std::size_t thread = i % gpu::kRow / gpu::kQuad;
+      const bool in_sample = thread / 8 == i / gpu::kTile % 32;
+      values[i] = normal(random()) * (in_sample == is_sampled ? 1000.0F : 1.0F);
+    }
+    expect_the_cpus_encoding(Compression::parse("topk:0.04"), view(values), 1);
+  }
+}
+
 TEST_F(Kernels, ABlockOfMoreTilesThanOneScanHoldsIsRight) {
-  const std::size_t count = std::size_t{gpu::kTile} * gpu::kTile + 5000;
+  const std::size_t count = gpu::kThreads * kSegmentElements + 5000;
   const Compression compression = Compression::parse("threshold:2.5");
   const TensorView values = random_gradient(DType::kFloat32, count);
   const TensorView on_gpu = upload(values);
@@ -225,7 +240,7 @@ TEST_F(Kernels, SumsAndTheirBlocksHaveTheCpusBits) {
   for (const char* spec : kSpecs) {
     const Compression compression = Compression::parse(spec);
     const auto codec = make_codec(compression);
-    for (const std::size_t count : {1, 70, 2049, 5000, 67001}) {
+    for (const std::size_t count : {1, 70, 4097, 9000, 67001}) {
       SCOPED_TRACE(std::string(spec) + " on " + std::to_string(count));
       const int ranks = 1 + static_cast<int>(random()() % 9);
       const Finish finish{random()() % 2 == 0 ? ranks : 1, random()() % 2 == 0 ? 1.7F : 1};
