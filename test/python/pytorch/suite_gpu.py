@@ -1,6 +1,7 @@
 """PyTorch on a real GPU. Each result is held to the same computation on the host."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -18,9 +19,14 @@ def _own_gpu():
     torch.cuda.set_device(gw.local_rank() % torch.cuda.device_count())
 
 
-def delay():
+def delay(cycles=50_000_000):
     """Keeps the current stream busy, so that whatever does not wait for it reads too early."""
-    torch.cuda._sleep(50_000_000)
+    torch.cuda._sleep(cycles)
+
+
+def uses_nccl():
+    route = os.environ.get("GRADWIRE_GPU_ROUTE")
+    return route == "nccl" or (route is None and gw.local_size() <= torch.cuda.device_count())
 
 
 def batch(step, width=20):
@@ -33,21 +39,38 @@ def small_model():
     return nn.Sequential(nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 30))
 
 
-def train(model, optimizer, device):
-    for step in range(3):
+def train(model, optimizer, device, clip=None, scaler=None):
+    scaler = scaler or torch.amp.GradScaler(enabled=False)
+    for step in range(4):
         optimizer.zero_grad()
-        model(batch(step).to(device)).square().mean().backward()
-        optimizer.step()
+        overflows = scaler.is_enabled() and step == 1 and gw.rank() == 0
+        loss = model(batch(step).to(device)).square().mean()
+        scaler.scale(loss * (torch.inf if overflows else 1)).backward()
+        if clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        scaler.step(optimizer)
+        scaler.update()
     return [value.cpu() for value in model.state_dict().values()]
 
 
-def trained_on_the_host():
-    model = small_model()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    return train(model, hvd.DistributedOptimizer(optimizer, model.named_parameters()), "cpu")
+def distributed(model, overlap=False, **options):
+    return hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5),
+        model.named_parameters(),
+        overlap_forward=model if overlap else None,
+        **options,
+    )
 
 
-@pytest.mark.parametrize("spec", [None, "bf16", "2bit:0.5", "threshold:1.5", "topk:0.05"])
+def trained_on(device, overlap=False, clip=None, scaled=False, **options):
+    model = small_model().to(device)
+    scaler = torch.amp.GradScaler(device) if scaled else None
+    optimizer = distributed(model, overlap, grad_scaler=scaler, **options)
+    return train(model, optimizer, device, clip, scaler)
+
+
+@pytest.mark.parametrize("spec", [None, "fp16", "bf16", "2bit:0.5", "threshold:1.5", "topk:0.05"])
 def test_a_tensor_is_read_after_its_stream_and_kept_from_the_allocator(spec):
     side = torch.cuda.Stream()
     for step in range(3):
@@ -63,23 +86,125 @@ def test_a_tensor_is_read_after_its_stream_and_kept_from_the_allocator(spec):
         assert reused.isnan().all()
 
 
+def test_a_name_can_be_used_again_after_wait_on():
+    ours, hosts = batch(0, 5000).cuda(), batch(0, 5000)
+    for _ in range(20):
+        delay(1_000_000)
+        gw.allreduce_async(ours, name="w", compression="2bit:0.5", out=ours).wait_on(
+            torch.cuda.current_stream()
+        )
+        gw.allreduce(hosts, name="w on the host", compression="2bit:0.5", out=hosts)
+    assert torch.equal(ours.cpu(), hosts)
+
+
+def test_a_captured_collective_is_refused_and_one_beside_a_capture_works():
+    values = batch(0, 3000).cuda()
+    expected = gw.allgather(values.cpu().repeat(7, 1))
+    delay()
+    pending = gw.allgather_async(values.repeat(7, 1))  # whose result is a new allocation
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        graph.capture_begin()  # torch.cuda.graph() would first wait for the device
+        doubled = values * 2
+        with pytest.raises(gw.InvalidArgument, match="outside the capture"):
+            gw.allreduce(doubled)
+        gathered = pending.wait()
+        graph.capture_end()
+    graph.replay()
+    assert torch.equal(doubled, values * 2) and torch.equal(gathered.cpu(), expected)
+
+
+@pytest.mark.parametrize("managed", [False, True])
+def test_a_cupy_array_gives_a_cupy_array(managed):
+    cupy = pytest.importorskip("cupy")
+    allocator = cupy.cuda.malloc_managed if managed else cupy.cuda.get_allocator()
+    values = batch(0).numpy()
+    with cupy.cuda.Device(torch.cuda.current_device()), cupy.cuda.using_allocator(allocator):
+        for collective in gw.allreduce, gw.allgather:
+            result = collective(cupy.asarray(values))
+            assert isinstance(result, cupy.ndarray)
+            assert (result.get() == collective(values)).all()
+
+
 @pytest.mark.parametrize("overlap", [False, True])
-def test_the_optimizer_trains_as_on_the_host(overlap):
-    model = small_model().cuda()
-    optimizer = hvd.DistributedOptimizer(
-        torch.optim.SGD(model.parameters(), lr=0.1),
-        model.named_parameters(),
-        overlap_forward=model if overlap else None,
-    )
-    torch.testing.assert_close(train(model, optimizer, "cuda"), trained_on_the_host())
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"clip": 0.05},
+        {"scaled": True},
+        {"scaled": True, "clip": 0.05},
+        {"scaled": True, "compression": "2bit:0.002"},
+        *({"compression": spec} for spec in ["fp16", "bf16", "threshold:0.002", "topk:0.05"]),
+    ],
+    ids=str,
+)
+def test_the_optimizer_trains_as_on_the_host(overlap, options):
+    # The two round differently, so a codec may send a rare element a step sooner or later.
+    weights = zip(trained_on("cuda", overlap, **options), trained_on("cpu", **options), strict=True)
+    for ours, hosts in weights:
+        is_off = ~torch.isclose(ours, hosts, rtol=1e-5, atol=1e-5)
+        assert is_off.float().mean() <= (0.005 if "compression" in options else 0)
 
 
-def test_ddp_trains_as_on_the_host():
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("compression", [None, "2bit:0.002"])
+def test_the_host_runs_ahead_of_the_gpu(overlap, compression):
+    model, inputs = small_model().cuda(), batch(0).cuda()
+    optimizer = distributed(model, overlap, compression=compression)
+    computed = torch.cuda.Event()
+    for step in range(4):  # the first ones load kernels and allocate
+        optimizer.zero_grad()
+        loss = model(inputs).square().mean()
+        delay(600_000_000 if step == 3 else 0)
+        computed.record()
+        loss.backward()
+        was_ahead_after_backward = not computed.query()
+        optimizer.step()
+        was_ahead_after_step = not computed.query()
+        torch.cuda.synchronize()
+    assert was_ahead_after_backward
+    assert was_ahead_after_step or not (uses_nccl() or overlap)
+
+
+@pytest.fixture
+def process_group():
     hvd.init_process_group()
-    model = nn.parallel.DistributedDataParallel(small_model().cuda())
-    weights = train(model, torch.optim.SGD(model.parameters(), lr=0.1), "cuda")
+    yield
     torch.distributed.destroy_process_group()
-    torch.testing.assert_close(weights, trained_on_the_host())
+
+
+@pytest.mark.usefixtures("process_group")
+def test_the_backends_wait_holds_up_the_stream():
+    values = batch(0).cuda()
+    for cycles in 0, 600_000_000:
+        total, gathered = values.clone(), values.new_empty(8 * gw.size(), 20)
+        delay(cycles)
+        torch.distributed.all_reduce(total, async_op=True).wait()
+        torch.distributed.all_gather_into_tensor(gathered, values)
+        was_ahead = not torch.cuda.current_stream().query()
+        torch.testing.assert_close(total, gathered.unflatten(0, (-1, 8)).sum(0))
+    assert was_ahead or not uses_nccl()
+    assert torch.equal(gathered.cpu(), gw.allgather(batch(0)))
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("hooked", [False, True])
+def test_ddp_trains_as_on_the_host(hooked):
+    model = nn.parallel.DistributedDataParallel(small_model().cuda())
+    if hooked:
+        model.register_comm_hook(*hvd.ddp_hook(model, compression="topk:1"))
+    weights = train(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5), "cuda")
+    torch.testing.assert_close(weights, trained_on("cpu"))
+
+
+def test_sync_batch_norm_is_the_hosts():
+    results = []
+    for device in "cuda", "cpu":
+        layer, inputs = hvd.SyncBatchNorm(20).to(device), batch(0).to(device).requires_grad_()
+        (layer(inputs) * batch(1).to(device)).sum().backward()
+        results.append([inputs.grad.cpu(), layer.running_var.cpu()])
+    torch.testing.assert_close(*results)
 
 
 def test_the_store_trains_a_sharded_embedding_and_a_dense_model_as_on_the_host():
