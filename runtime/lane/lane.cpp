@@ -193,8 +193,17 @@ void Lane::conclude_round(const Ballot& merged) {
     agreement.operation->stage.enter("queued", agreement.operation->name);
   }
   stragglers_.conclude(merged, verdicts.agreed, host_.now(), host_.stats());
-  executor_.admit(merged, std::move(verdicts.agreed));
   for (const Refusal& refusal : verdicts.refused) end(*refusal.operation, refusal.error);
+  try {
+    executor_.admit(merged, std::vector(verdicts.agreed));
+  } catch (...) {
+    // Allocating a result can fail, and the operations that are left are then nowhere else. None
+    // has been issued, so they can end ahead of the job.
+    for (const Agreement& agreement : verdicts.agreed) {
+      if (agreement.operation) end(*agreement.operation, std::current_exception());
+    }
+    throw;
+  }
   if (verdicts.last_to_join && join_) {
     join_->received_splits = {*verdicts.last_to_join};
     residuals_.count_join();

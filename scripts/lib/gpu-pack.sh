@@ -49,7 +49,8 @@ use_pack() {
   export PATH=$top/usr/bin:$PATH PYTHONPATH=$top/python
   export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   export OPAL_PREFIX=$top/usr OPAL_LIBDIR=$libraries/openmpi/lib OPAL_SYSCONFDIR=$top/etc/openmpi
-  export PMIX_INSTALL_PREFIX=$libraries/pmix2 PMIX_MCA_mca_base_component_path=$libraries/pmix2/lib/pmix
+  export PMIX_INSTALL_PREFIX=$libraries/pmix2 PMIX_PKGLIBDIR=$libraries/pmix2/lib/pmix
+  export PMIX_MCA_mca_base_component_path=$PMIX_PKGLIBDIR
   export OMPI_MCA_mca_base_component_path=$OPAL_LIBDIR/openmpi3
   export OMPI_MCA_plm=isolated OMPI_MCA_btl=self,vader OMPI_MCA_pml=ob1
   configure+=(
