@@ -13,7 +13,6 @@ from torch.nn import functional
 import corpus
 import gradwire.torch as hvd
 import training
-from gradwire.torch.optim.optimizer import Distributed
 
 BATCH = 20  # streams of text on each rank, if there is enough of it
 WINDOW = 35  # words that a gradient flows back through
@@ -66,7 +65,7 @@ def mean_over_ranks(losses: list[Tensor], batches: list[Tensor]) -> float:
 
 
 def train_epoch(
-    model: nn.Module, optimizer: Distributed, batches: list[Tensor], epoch: int
+    model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[Tensor], epoch: int
 ) -> float:
     model.train()
     state, losses = None, []
@@ -74,11 +73,8 @@ def train_epoch(
         optimizer.zero_grad()
         loss, state = next_word_loss(model, window, state)
         torch.autograd.backward(loss)
-        # Clipping needs the averaged gradients, so wait for them here rather than in step().
-        optimizer.synchronize()
         nn.utils.clip_grad_norm_(model.parameters(), LARGEST_GRADIENT_NORM)
-        with optimizer.skip_synchronize():
-            optimizer.step()
+        optimizer.step()
         losses.append(loss.detach())
     return mean_over_ranks(losses, batches)
 

@@ -95,7 +95,6 @@ class _Learner(Contender):
         optimizer.zero_grad()
         torch.autograd.backward(next(self._losses))
         if self._largest_norm is not None:
-            getattr(optimizer, "synchronize", lambda: None)()
             nn.utils.clip_grad_norm_(self.model.parameters(), self._largest_norm)
         optimizer.step()
         if next(self._steps) % self.calls == 0:  # a turn pays for all its updates
