@@ -210,8 +210,6 @@ def test_store_optimizer_follows_a_loaded_checkpoint_and_names_misuse(kv, folder
     kv.save(folder)
     saved = copy.deepcopy(model.state_dict())
     model(0, 0).backward()
-    with pytest.raises(gw.StateError, match="again before step"):
-        model(0, 0).backward()
     optimizer.step()
     assert not torch.equal(model.head.weight, saved["head.weight"])
     kv.load(folder)

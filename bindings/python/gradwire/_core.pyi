@@ -152,7 +152,15 @@ class KVStore:
     def __init__(self, runtime: Runtime, sync: bool, staleness: int | None, /) -> None: ...
     def init(self, key: _Key, value: object, /) -> None: ...
     def init_rows(
-        self, key: _Key, rows: int, width: int, init: str, seed: int, dtype: str, zero_row: int | None, /
+        self,
+        key: _Key,
+        rows: int,
+        width: int,
+        init: str,
+        seed: int,
+        dtype: str,
+        zero_row: int | None,
+        /,
     ) -> None: ...
     def set_optimizer(self, json: str, /) -> None: ...
     def set_learning_rate(self, lr: float, /) -> None: ...

@@ -18,6 +18,7 @@ from gradwire import _core, arrays
 from gradwire.compression import CompressionSpec, parse_compression
 from gradwire.errors import InvalidArgument
 from gradwire.handle import Handle
+from gradwire.listeners import after_join
 
 _Array = TypeVar("_Array")
 CompressionState = dict[str, NDArray[np.float32]]
@@ -219,7 +220,9 @@ class Group:
 
         Meanwhile it adds nothing to the others' operations; an average still divides by size().
         """
-        return self.native.join()
+        last = self.native.join()
+        after_join.call()
+        return last
 
     def compression_state(self, names: Iterable[str] | None = None) -> CompressionState:
         """Copies of this rank's residuals, flat: all, or those of `names` that exist."""

@@ -4,9 +4,8 @@ import json
 import operator
 import os
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, overload
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from gradwire import _core, arrays, job
 from gradwire.compression import CompressionSpec, parse_compression
 from gradwire.errors import InvalidArgument
 from gradwire.handle import Handle, together
+from gradwire.listeners import Listeners, after_join
 
 Key: TypeAlias = str | int
 Keys: TypeAlias = list[Any] | tuple[Key, ...]
@@ -48,7 +48,10 @@ class KVStore:
         self.native = _core.KVStore(runtime, mode == "sync", self.staleness)
         self.closed = False
         self._kinds: dict[Key, Any] = {}
-        self._after_load: list[weakref.WeakMethod[Callable[[], None]]] = []
+        #: Whether the last load() was strict, so that a new key may be a misspelt one.
+        self.loaded_strictly = False
+        self._listeners = {event: Listeners() for event in ("save", "load", "join")}
+        after_join.add(self._after_join)
 
     def __enter__(self) -> "KVStore":
         return self
@@ -240,6 +243,7 @@ class KVStore:
 
         One that is damaged, is newer, or has keys that this store lacks needs `overwrite`.
         """
+        self._listeners["save"].call()
         self.native.save(os.fspath(folder), bool(overwrite))
 
     def load(self, folder: str | os.PathLike[str], strict: bool = True) -> None:
@@ -248,13 +252,13 @@ class KVStore:
         If `strict`, it refuses a checkpoint that lacks one of this store's keys.
         """
         self.native.load(os.fspath(folder), bool(strict))
-        for reference in self._after_load:
-            if (method := reference()) is not None:
-                method()
+        self.loaded_strictly = bool(strict)
+        self._listeners["load"].call()
 
-    def call_after_load(self, method: Callable[[], None]) -> None:
-        """For objects that keep pulled values: load() calls `method` while its object lives."""
-        self._after_load.append(weakref.WeakMethod(method))
+    def listen(self, event: Literal["save", "load", "join"], method: Callable[[], None]) -> None:
+        """For objects that keep pulled values: calls `method` before a save, or after a load or a
+        join, for as long as its object lives."""
+        self._listeners[event].add(method)
 
     def close(self) -> None:
         """Stops this worker holding rounds up. Its shard serves until all workers have closed."""
@@ -272,6 +276,10 @@ class KVStore:
             for key, dtype, shape, table in self.native.describe_keys()
         }
 
+    def _after_join(self) -> None:
+        if not self.closed:
+            self._listeners["join"].call()
+
     def _start(
         self,
         verb: str,
@@ -287,7 +295,10 @@ class KVStore:
         else:
             priorities = [_priority(priority)] * len(keys)
         values, outs = _for_each("values", key, value), _for_each("outputs", key, out)
-        entries = [(*entry, _core.PushKind.TERM, False, None) for entry in zip(keys, values, outs, priorities, strict=True)]
+        entries = [
+            (*entry, _core.PushKind.TERM, False, None)
+            for entry in zip(keys, values, outs, priorities, strict=True)
+        ]
         call = getattr(self.native, f"{verb}_async")
         natives = call(entries, None if compression is None else _codec(compression))
         handles = [

@@ -12,14 +12,18 @@ import gradwire as gw
 from gradwire.handle import Handle, together
 from gradwire.torch.distributed.process_group import ProcessGroup
 from gradwire.torch.distributed.work import future_of
+from gradwire.torch.gradients import hooks, loss_scale, steps
+from gradwire.torch.gradients.notes import GradientNote
 from gradwire.torch.gradients.residuals import Residuals
 from gradwire.torch.ops import operations
-from gradwire.torch.ops.compression import Codec, CompressionChoice, codec_of_parameter
+from gradwire.torch.ops.compression import EXACT, Codec, CompressionChoice, codec_of_parameter
 from gradwire.torch.ops.private import GradBucket
 
 
-class HookState:
+class HookState(hooks.Owner):
     """The codecs and residuals of one model. Save it beside the optimizer's state."""
+
+    averages_gradients = True
 
     def __init__(
         self,
@@ -27,23 +31,37 @@ class HookState:
         compression: CompressionChoice,
         grad_scaler: GradScaler | None,
     ) -> None:
-        self._group, self._scaler = _group_of(ddp), grad_scaler
+        self._group = _group_of(ddp)
+        self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
         trained = [(name, p) for name, p in ddp.module.named_parameters() if p.requires_grad]
         self._members = {
-            id(parameter): (name, codec_of_parameter(compression, name, parameter))
-            for name, parameter in trained
+            # An empty parameter, such as a table's anchor, has nothing to compress.
+            id(p): (name, codec_of_parameter(compression, name, p) if p.numel() else EXACT)
+            for name, p in trained
         }
+        self._needs_true_units = any(codec.needs_true_units for _, codec in self._members.values())
+        self._with_residuals = {n: p for n, p in trained if self._members[id(p)][1].keeps_residual}
         self._residuals = Residuals(self._group, "ddp")
-        self._residuals.track(
-            {name: p for name, p in trained if self._members[id(p)][1].keeps_residual}
-        )
+        self._residuals.track(self._with_residuals)
+        # DDP throws the result away for a parameter that no rank used, unless `.grad` is a view.
+        self._may_discard = ddp.find_unused_parameters and not ddp.gradient_as_bucket_view
+        self._before_results: dict[str, GradientNote] = {}
+        self._after_results: dict[str, GradientNote] = {}
+        self._delivered: set[str] = set()
+        self._in_backward = False
+        self._open_passes = 0
+        self._has_optimizer: bool | None = None
+        super().__init__()
+        self.claim([parameter for _, parameter in trained], hooked=False)
+        if self._needs_true_units:
+            steps.follow(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's residuals."""
+        """The residuals as of the last step: a whole checkpoint, which one rank may take alone."""
         return self._residuals.state_dict()
 
     def gather_state_dict(self) -> dict[str, Any]:
-        """Collective. Every rank's residuals, for a checkpoint in one file."""
+        """Collective. Like state_dict(), but rank 0's has every rank's residuals apart."""
         return self._residuals.gather_state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -56,26 +74,86 @@ class HookState:
         buffer, prefix = bucket.buffer(), self._residuals.prefix
         if buffer.is_sparse:
             name, codec = self._members[id(bucket.parameters()[0])]
-            return operations.sparse_allreduce(
+            handle = operations.sparse_allreduce(
                 self._group, buffer, prefix + name, "average", codec=codec
             )
-        scale = 1.0 if self._scaler is None else self._scaler.get_scale()
-        handles = []
-        for name, codec, start, end in self._runs(bucket):
-            part, divisor = buffer[start:end], scale if codec.needs_true_units else 1.0
-            handles.append(
-                operations.allreduce(
-                    self._group, part, part, prefix + name, "average",
-                    prescale=1 / divisor, postscale=divisor, codec=codec,
+        else:
+            scale, handles = loss_scale.of(self._scaler), []
+            for name, codec, start, end in self._runs(bucket):
+                part = buffer[start:end]
+                handles.append(
+                    loss_scale.allreduce_unscaled(
+                        self._group, part, part, prefix + name, "average", scale, codec=codec
+                    )
                 )
-            )  # fmt: skip
-        whole = together(handles)
+            handle = together(handles).then(lambda _: buffer)
+        if bucket.is_last() and self._residuals:
+            self._after_last_bucket()
+        return handle
 
-        def deliver() -> Tensor:
-            whole.wait()
-            return buffer
+    def before_pass(self) -> None:
+        self._in_backward = True
+        self._residuals.drop(filter(self._was_dropped, self._after_results))
 
-        return Handle(whole.operations, deliver)
+    def end_pass(self) -> None:
+        self._in_backward = False
+        notes, self._before_results = self._before_results, {}
+        for name, note in notes.items():
+            gradient = self._with_residuals[name].grad
+            if not note.is_same(gradient) or note.was_edited(gradient):
+                self._delivered.add(name)
+        self._residuals.drop(notes.keys() - self._delivered)
+        if not self._open_passes:
+            return
+        if self._has_optimizer is None:
+            self._has_optimizer = steps.any_optimizer_holds(self._members)
+        if self._has_optimizer:
+            self._after_results = self._note_gradients()
+        else:  # nothing tells of an update by hand, so every pass counts
+            self._commit()
+
+    def before_step(self, step: steps.Step) -> None:
+        if step.scaler not in (None, self._scaler) and self._is_stepped_by(step):
+            raise gw.StateError(
+                "a GradScaler scales this model's gradients, so the codec's thresholds and "
+                "residuals are in the wrong units: pass grad_scaler= to ddp_hook"
+            )
+
+    def after_step(self, step: steps.Step) -> None:
+        if self._residuals and self._is_stepped_by(step):
+            self._has_optimizer = True
+            if step.is_skipped():
+                self._residuals.drop()
+            self._commit()
+
+    def _is_stepped_by(self, step: steps.Step) -> bool:
+        return not step.parameter_ids.isdisjoint(self._members)
+
+    def _after_last_bucket(self) -> None:
+        if not self._in_backward:
+            # Under DDP's join(), a rank that is out of data shadows the others' passes with zeros.
+            self._residuals.commit(with_absent=True)
+            return
+        self._open_passes += 1
+        if self._may_discard:
+            self._before_results = self._note_gradients()
+
+    def _note_gradients(self) -> dict[str, GradientNote]:
+        return {name: GradientNote(each.grad) for name, each in self._with_residuals.items()}
+
+    def _was_dropped(self, name: str) -> bool:
+        # Another tensor is no sign of that: DDP moves `.grad` when it rebuilds its buckets.
+        note, gradient = self._after_results[name], self._with_residuals[name].grad
+        if gradient is None:
+            return True
+        return (note.was_edited(gradient) or not note.is_same(gradient)) and not gradient.any()
+
+    def _commit(self) -> None:
+        # The ranks' commits are matched by count, and one that has joined sees only the passes.
+        for _ in range(self._open_passes):
+            self._residuals.commit()
+        self._open_passes, self._after_results = 0, {}
+        self._delivered.clear()
 
     def _runs(self, bucket: GradBucket) -> list[tuple[str, Codec, int, int]]:
         """Cuts the bucket into operations. Neighbours with one elementwise codec share one."""
@@ -98,8 +176,8 @@ def ddp_hook(
 ) -> tuple[HookState, Callable[[HookState, GradBucket], torch.futures.Future[Tensor]]]:
     """Returns the two arguments of `ddp.register_comm_hook`.
 
-    `compression` is as in DistributedOptimizer. With `grad_scaler`, thresholds and residuals are in
-    unscaled units.
+    `compression` is as in DistributedOptimizer. A lossy codec needs the `grad_scaler`, if there is
+    one, so that its thresholds and residuals are in unscaled units.
     """
     return HookState(ddp, compression, grad_scaler), _reduce_bucket
 

@@ -69,10 +69,11 @@ class Residuals:
         if listed and self:
             self._set.drop(listed)
 
-    def commit(self) -> None:
-        """The step is taken, by the parameters that have a gradient."""
+    def commit(self, *, with_absent: bool = False) -> None:
+        """The step is taken, by the parameters that have a gradient or `with_absent` by all."""
         if self:
-            self.drop([name for name, each in self._parameters.items() if each.grad is None])
+            if not with_absent:
+                self.drop([name for name, each in self._parameters.items() if each.grad is None])
             self._set.commit()
             self._notes, self.are_loaded = {}, False
 

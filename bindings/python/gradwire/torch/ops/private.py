@@ -7,7 +7,7 @@ import contextlib
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -24,6 +24,8 @@ from torch.utils import _python_dispatch, _pytree
 
 foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
+#: What a GradScaler runs on a list of gradients.
+unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
 tree_map_only = _pytree.tree_map_only
 #: Counts the writes to a tensor and its views.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -151,6 +153,31 @@ def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
 # Modules
 
 BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
+
+
+class ModuleWithNotes(nn.Module):
+    """Has entries in its state_dict that are no parameters or buffers, and that a file may lack."""
+
+    def state_notes(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def load_state_notes(self, entries: Mapping[str, Tensor]) -> None:
+        """Runs after the parameters have been loaded, with all of this module's entries."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: note for name, note in self.state_notes().items()})
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        mine = [*self._parameters, *self.state_notes()]
+        entries = {name: state_dict[prefix + name] for name in mine if prefix + name in state_dict}
+        for name in self.state_notes():
+            state_dict.pop(prefix + name, None)  # load_state_dict() has made a copy
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.load_state_notes(entries)
 
 
 def own_parameters(module: nn.Module) -> list[Tensor]:

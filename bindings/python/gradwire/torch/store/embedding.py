@@ -1,18 +1,23 @@
 """nn.Embedding and nn.EmbeddingBag on a table that lives in a store, spread over the ranks."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+from torch.utils.dlpack import from_dlpack
 
 import gradwire as gw
+from gradwire import _core
 from gradwire.store import Key, KeyDescription
-from gradwire.torch.store import table as store_table
+from gradwire.torch.ops import private
+from gradwire.torch.store import pushes
+from gradwire.torch.store.table import Table, push_tables, tables
 
 
-class _Sharded(nn.Module):
+class _Sharded(private.ModuleWithNotes):
     def __init__(
         self,
         kv: gw.KVStore,
@@ -34,18 +39,28 @@ class _Sharded(nn.Module):
         super().__init__()
         if padding_idx is not None and not -rows <= padding_idx < rows:
             raise gw.InvalidArgument(f"padding_idx {padding_idx} is out of range for {rows} rows")
+        self.num_embeddings, self.embedding_dim = rows, width
+        self.padding_idx = None if padding_idx is None else padding_idx % rows
+        seed = zlib.crc32(repr(key).encode()) if seed is None else seed
+        type_name = str(dtype).removeprefix("torch.")
         found = kv.keys().get(key)
         if found is None:
-            seed = zlib.crc32(repr(key).encode()) if seed is None else seed
-            kv.init_rows(key, rows, width, init, seed, dtype)
-        elif found != KeyDescription(str(dtype).removeprefix("torch."), (rows, width), found.table):
+            pushes.require_in_checkpoint(kv, [key])
+            kv.init_rows(key, rows, width, init, seed, dtype, zero_row=self.padding_idx)
+        elif found != KeyDescription(type_name, (rows, width), found.table):
             raise gw.InvalidArgument(
                 f"the store's key {key!r} is {found.dtype} of shape {list(found.shape)}, "
                 f"not {dtype} of shape {[rows, width]}"
             )
-        self.num_embeddings, self.embedding_dim = rows, width
-        self.padding_idx = None if padding_idx is None else padding_idx % rows
-        self._table = store_table.table_of(kv, key, priority)
+        # A table that was made without its padding, as in checkpoints of version 1, has a random
+        # draw there. Nobody chose those values, so they read as zeros.
+        self._drawn_padding = torch.empty(0)
+        if self.padding_idx is not None:
+            drawn = _core.draw_row(self.padding_idx, width, init, seed % 2**64, type_name)
+            self._drawn_padding = from_dlpack(drawn)
+        self._table = tables.get(kv, key) or tables.add(
+            Table(kv, key, width, dtype, priority, is_new=found is None)
+        )
         self.anchor = self._table.anchor
 
     def prefetch(self, ids: Tensor) -> None:
@@ -55,20 +70,30 @@ class _Sharded(nn.Module):
     def step(self) -> None:
         """Makes the step's push, for a table that no optimizer holds."""
         self._table.has_owner = True
-        self._table.step()
+        push_tables([self._table])
 
     def extra_repr(self) -> str:
         return f"{self._table.key!r}, {self.num_embeddings}, {self.embedding_dim}"
+
+    def state_notes(self) -> dict[str, Tensor]:
+        return {"steps": torch.tensor(self._table.steps, device="cpu")}
+
+    def load_state_notes(self, entries: Mapping[str, Tensor]) -> None:
+        self.anchor = self._table.anchor  # load_state_dict(assign=True) has replaced it
+        if entries:
+            self._table.expect_steps(int(entries["steps"]) if "steps" in entries else None)
 
     def _fetch(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """Returns the ids' positions in a table of their rows, that table, and the padding's."""
         unique, rows = self._table.lookup(ids, self.padding_idx)
         unique, rows = unique.to(ids.device), rows.to(ids.device)
         padding = None
-        if self.padding_idx is not None and bool((is_padding := unique == self.padding_idx).any()):
+        if self.padding_idx is not None and (is_padding := unique == self.padding_idx).any():
             padding = int(is_padding.nonzero())
-            rows = rows.masked_fill(is_padding.unsqueeze(1), 0)
-        return torch.searchsorted(unique, ids.long().contiguous()), rows, padding
+            if torch.equal(rows[padding], self._drawn_padding.to(ids.device)):
+                rows = rows.masked_fill(is_padding.unsqueeze(1), 0)
+        positions = torch.searchsorted(unique, ids.long().contiguous())
+        return positions, rows.to(self.anchor.dtype), padding
 
 
 class ShardedEmbedding(_Sharded):

@@ -1,41 +1,30 @@
 """Trains a model through a store: the shards hold the weights and run the optimizer."""
 
 import contextlib
-import functools
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import nn
 
 import gradwire as gw
-from gradwire.store import KeyDescription
+from gradwire.torch.gradients import loss_scale
 from gradwire.torch.gradients.accumulation import checked_passes
-from gradwire.torch.gradients.first_use import FirstUse
-from gradwire.torch.gradients.use_order import UseOrder
-from gradwire.torch.store import table as store_table
-
-
-@dataclass(slots=True, eq=False)
-class _Slot:
-    key: str
-    parameter: Tensor
-    # The gradient leaves from here and the new weights arrive here, so that neither the parameter
-    # nor its .grad is in the store's hands while the trainer goes on.
-    buffer: Tensor
-    passes: int = 0
-    pushed: bool = False
-    handle: gw.Handle[Any] | None = None
+from gradwire.torch.gradients.atomic import atomically
+from gradwire.torch.ops import private
+from gradwire.torch.store import pushes
+from gradwire.torch.store.averages import Source
+from gradwire.torch.store.dense_keys import DenseKeys
+from gradwire.torch.store.table import push_tables, require_unscaled, tables
 
 
 class StoreOptimizer:
-    """Pushes each gradient, averaged, as soon as it is complete, and by its layer's priority.
+    """Sends each gradient as soon as it is complete, by its layer's priority. It waits on the
+    shards for step(), so a pass that is dropped leaves no trace.
 
     step() does not wait: a parameter takes its new value just before its next use. The update
-    rule, its schedule and any clipping are the store's; see KVStore.set_optimizer.
+    rule and its schedule are the store's; see KVStore.set_optimizer.
     """
 
     def __init__(
@@ -50,151 +39,132 @@ class StoreOptimizer:
 
         It takes the store's value if the key exists, and otherwise rank 0's.
         """
-        self._kv = kv
-        self._passes_per_step = checked_passes(backward_passes_per_step)
-        self._parameters = list(model.parameters())
-        self._slots: dict[int, _Slot] = {}
-        self._frozen: dict[str, Tensor] = {}
-        known = kv.keys()
-        for name, parameter in model.named_parameters():
-            if store_table.is_anchor(parameter):
-                continue
-            if parameter.requires_grad:
-                self._adopt(prefix + name, parameter, known.get(prefix + name))
-            else:
-                self._frozen[name] = parameter
-        self._order = UseOrder(slot.parameter for slot in self._slots.values())
-        self._first_use = FirstUse(model, self._is_ready, self._wait, self._finish)
-        self._paused = False
-        self._one_call: bool | None = None
-        kv.call_after_load(self.pull)
-        self.pull()
+        self._kv, self._model = kv, model
+        self._keys = DenseKeys(kv, model, prefix, checked_passes(backward_passes_per_step))
+        self._keys.start()
+        tables.claim(self._keys.anchors)
+        for anchor in self._keys.anchors:
+            anchor.rows.is_shared &= kv.mode == "sync"
+        # Between a step's push, which is final, and the end of that step().
+        self._is_stepping = self._is_unwatched = False
+        kv.listen("save", self._before_save)
+        kv.listen("load", self._after_load)
+        kv.listen("join", self._after_join)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Pushes what the hooks have not: a parameter with no gradient adds nothing."""
+        """A parameter with no gradient adds nothing. If interrupted, it may be called again."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for name, parameter in self._frozen.items():
-            if parameter.requires_grad:
-                raise gw.StateError(
-                    f"the parameter '{name}' was frozen when this StoreOptimizer was made: make "
-                    "a new one, which keeps the store's values and state"
-                )
-        store_table.require_optimizer(self._kv)
-        self.synchronize()
-        self._push([slot for slot in self._slots.values() if not slot.pushed])
-        store_table.step_tables({id(parameter) for parameter in self._parameters})
-        for slot in self._slots.values():
-            slot.passes, slot.pushed = 0, False
-        self._one_call = None
-        self._order.next_step()
-        parameters = self._order.sorted(slot.parameter for slot in self._slots.values())
-        self._first_use.watch(parameters, lambda: None)
+        self._watch_updates()
+        if not self._is_stepping or self._keys.passes:
+            self._push()
+            self._watch_updates()
+        self._is_stepping = False
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for slot in self._slots.values():
-            if slot.pushed:
-                raise gw.StateError(
-                    f"the gradient of '{slot.key}' is in the store already, and cannot be taken "
-                    "back: call step(), or run a backward pass that may be dropped under no_sync()"
-                )
-            slot.passes = 0
-        for parameter in self._parameters:
-            if set_to_none or store_table.is_anchor(parameter):
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad.zero_()
+        self._watch_updates()
+        self._is_stepping = False
+        self._keys.restore_gradients()
+        self._keys.edited.clear()
+        self._keys.passes = 0
+        self._model.zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block only accumulate. Until step(), .grad may be changed."""
-        before, self._paused = self._paused, True
+        """Backward passes in this block send nothing, and leave this rank's own gradients."""
+        before, self._keys.is_paused = self._keys.is_paused, True
         try:
             yield
         finally:
-            self._paused = before
+            self._keys.is_paused = before
 
     def synchronize(self) -> None:
         """Waits until every parameter holds the last step's result. It is not collective."""
-        self._first_use.finish_all()
+        self._watch_updates()
+        self._keys.first_use.finish_all()
 
     def pull(self) -> None:
-        """Sets the parameters to the store's values. KVStore.load does this unasked."""
+        """Sets the parameters to the store's values."""
         self.synchronize()
-        slots = [slot for slot in self._slots.values() if not slot.pushed]
-        self._kv.pull([slot.key for slot in slots], [slot.buffer for slot in slots])
-        with torch.no_grad():
-            for slot in slots:
-                slot.parameter.copy_(slot.buffer)
+        self._keys.pull(self._keys.active)
 
-    def _adopt(self, key: str, parameter: Tensor, found: KeyDescription | None) -> None:
-        if found is None:
-            self._kv.init(key, parameter.detach())
-        buffer = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
-        self._slots[id(parameter)] = _Slot(key, parameter, buffer)
-        if parameter in _hooks:
-            _hooks[parameter].remove()  # the newest optimizer of a parameter takes over
-        _hooks[parameter] = parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
-            functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
-        )
+    @property
+    def param_groups(self) -> list[Mapping[str, Any]]:
+        """For a GradScaler. It has no rate, and cannot be changed: the store has the settings."""
+        if self._keys.is_local and loss_scale.calling_scaler() is not None:
+            # Every rank must find the same infinities, also after passes under no_sync().
+            self._keys.watch_gradients()
+        parameters = [key.parameter for key in self._keys.active]
+        return [types.MappingProxyType({"params": [*parameters, *self._keys.anchors]})]
 
-    def _on_gradient(self, parameter: Tensor) -> None:
-        slot = self._slots[id(parameter)]
-        self._first_use.require_finished(parameter, slot.key)
-        if slot.pushed:
+    def _push(self) -> None:
+        kv, keys = self._kv, self._keys
+        self.synchronize()
+        keys.restore_gradients()
+        keys.follow_model()
+        self._check()
+        due = tables.due(set(map(id, keys.anchors)))
+        if loss_scale.calling_scaler() is not None:
+            require_unscaled(due)
+        own_tables = [table for table in due if table.kv is kv]
+        rows = [table.prepare_push() for table in own_tables]
+        keys.send_writes()
+        has_averages = kv.mode == "sync" and kv.size > 1
+        with private.outside_forward():
+            dense = [
+                key.prepare_push(
+                    keys.order.priority(key.parameter),
+                    is_average=key in keys.edited,
+                    keep_sum=has_averages,
+                )
+                for key in keys.active
+            ]
+        with atomically():
+            handles = iter(pushes.start(kv, dense + rows))
+            for key, push in zip(keys.active, dense, strict=True):
+                key.note_push(push, next(handles))
+            for table in own_tables:
+                table.note_push(next(handles))
+            keys.passes = 0
+            keys.edited.clear()
+            keys.averages.start(keys.active, Source.LAST_ROUND if has_averages else Source.NONE)
+            self._is_stepping = self._is_unwatched = True
+        push_tables([table for table in due if table.kv is not kv])
+
+    def _check(self) -> None:
+        if self._keys.has_lost_all():
             raise gw.StateError(
-                f"the gradient of '{slot.key}' was computed again before step(): accumulate under "
-                "no_sync(), or raise backward_passes_per_step"
+                "a newer optimizer has taken over this StoreOptimizer's parameters: step that one"
             )
-        slot.passes += not self._paused
-        if self._paused or slot.passes < self._passes_per_step:
-            return
-        self._order.arrived(parameter)
-        if self._one_call is None:
-            store_table.require_optimizer(self._kv)
-            # clip_norm spans one push call, so under it every gradient waits for step().
-            self._one_call = (self._kv.optimizer() or {})["clip_norm"] is not None
-        if not self._one_call:
-            self._push([slot])
+        for key in filter(self._keys.edited.__contains__, self._keys.active):
+            if self._kv.native.compresses(key.name):
+                raise gw.StateError(
+                    f"the averaged gradient of '{key.name}' was changed, so it would travel "
+                    "uncompressed: give kv.set_optimizer clip_norm, clip_value or rescale_grad "
+                    "instead, or use a DistributedOptimizer, which also takes a GradScaler"
+                )
 
-    @torch.no_grad()
-    def _push(self, slots: list[_Slot]) -> None:
-        handles = self._kv.pushpull_async(
-            [slot.key for slot in slots],
-            [self._share_of_average(slot) for slot in slots],
-            [slot.buffer for slot in slots],
-            [self._order.priority(slot.parameter) for slot in slots],
-        )
-        for slot, handle in zip(slots, handles.parts, strict=True):
-            slot.handle, slot.pushed = handle, True
+    def _watch_updates(self) -> None:
+        def commit() -> None:
+            self._is_unwatched = False
 
-    def _share_of_average(self, slot: _Slot) -> Tensor | None:
-        gradient = slot.parameter.grad
-        if gradient is None:
-            return None
-        return torch.div(gradient.to_dense(), self._kv.size, out=slot.buffer)
+        if self._is_unwatched:
+            parameters = self._keys.order.sorted(key.parameter for key in self._keys.active)
+            self._keys.first_use.watch(parameters, commit)
 
-    def _is_ready(self, parameter: Tensor) -> bool:
-        handle = self._slots[id(parameter)].handle
-        return handle is None or handle.done()
+    def _before_save(self) -> None:
+        self.synchronize()
+        self._keys.follow_model()
+        self._keys.send_writes()
 
-    def _wait(self, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            if (handle := self._slots[id(parameter)].handle) is not None:
-                handle.wait()
+    def _after_load(self) -> None:
+        self.synchronize()
+        self._keys.pull_all()
 
-    def _finish(self, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            slot = self._slots[id(parameter)]
-            handle, slot.handle = slot.handle, None
-            if handle is not None:
-                parameter.copy_(handle.wait())
-
-
-_hooks = WeakIdKeyDictionary()
-
-
-def _call_if_alive(method: "weakref.WeakMethod[Callable[[Tensor], None]]", tensor: Tensor) -> None:
-    if (alive := method()) is not None:
-        alive(tensor)
+    def _after_join(self) -> None:
+        """The rounds have gone on without this rank."""
+        self.synchronize()
+        with private.outside_forward():
+            stale = [key for key in self._keys.active if not key.was_written()]
+        self._keys.pull(stale)

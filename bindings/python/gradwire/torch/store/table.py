@@ -1,21 +1,20 @@
-"""One table of a store as a trainer sees it: it pulls rows, gathers their gradients, and pushes
-them once a step.
+"""One table of a store as a trainer sees it: it pulls rows, and pushes once a step."""
 
-A table has an anchor, an empty parameter that stands for it in `model.parameters()`. Through the
-anchor it learns which optimizer's step() is its own, and when zero_grad() was called.
-"""
-
-import functools
 import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor
 
 import gradwire as gw
 from gradwire.store import Key
+from gradwire.torch.gradients import steps
+from gradwire.torch.gradients.atomic import atomically
+from gradwire.torch.store import pushes
+from gradwire.torch.store.anchor import Anchor
+from gradwire.torch.store.row_gradient import RowGradient, Rows
 
 # A prefetch that no lookup has claimed after this many steps is dropped.
 _PREFETCH_STEPS = 2
@@ -30,44 +29,50 @@ class _Prefetch:
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, table: "Table", ids: Tensor, rows: Tensor) -> Tensor:
-        ctx.table, ctx.ids = table, ids
+    def forward(ctx: Any, anchor: Anchor, ids: Tensor, rows: Tensor) -> Tensor:
+        ctx.anchor, ctx.ids = anchor, ids
         return rows.view_as(rows)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        ctx.table.this_pass.append((ctx.ids, gradients[0].detach()))
-        return ctx.table.anchor_gradient(), None, None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        ctx.anchor.rows.arriving.append(Rows(ctx.ids, gradients[0].detach()))
+        return torch.zeros_like(ctx.anchor), None, None
 
 
 class Table:
-    def __init__(self, kv: gw.KVStore, key: Key, priority: int) -> None:
+    def __init__(
+        self, kv: gw.KVStore, key: Key, width: int, dtype: torch.dtype, priority: int, is_new: bool
+    ) -> None:
         self.kv, self.key, self.priority = kv, key, priority
-        self.anchor = nn.Parameter(torch.zeros(0))
-        self.this_pass: list[tuple[Tensor, Tensor]] = []
-        self._gradients: list[tuple[Tensor, Tensor]] = []
+        self.gradient = RowGradient(kv, key, width, dtype)
+        self.anchor = Anchor.of(self.gradient)
+        #: Whether some optimizer, or the user, steps it. None until that has been looked into.
+        self.has_owner: bool | None = None
+        #: The steps that have trained the rows, as a state_dict records them.
+        self.steps = 0
+        # Rows that were there before, or that kv.load has restored, may be of any step.
+        self._is_restored = not is_new
+        self._is_out_of_step = False
         self._prefetches: list[_Prefetch] = []
-        self._push: gw.Handle[None] | None = None
+        self._push: gw.Handle[Any] | None = None
         self._push_is_due = False
-        self.has_owner = False
-        # Autograd holds hooks where the garbage collector cannot see a cycle.
-        end_pass = weakref.WeakMethod(self._end_pass)
-        self.anchor.register_hook(  # type: ignore[no-untyped-call]
-            lambda _: method() if (method := end_pass()) else None
-        )
-        kv.call_after_load(self._refresh)
-
-    def anchor_gradient(self) -> Tensor:
-        return torch.zeros(0, dtype=self.anchor.dtype, device=self.anchor.device)
+        kv.listen("load", self._after_load)
+        kv.listen("join", self._refresh)
 
     def lookup(self, ids: Tensor, frozen_id: int | None) -> tuple[Tensor, Tensor]:
         """Returns the sorted, unique ids and their rows. `frozen_id`'s row gets no gradient."""
+        if self._is_out_of_step:
+            raise gw.StateError(
+                f"a state_dict was loaded that goes with other rows than the table {self.key!r} "
+                "has. The rows are in the store's own checkpoint: call kv.load too. To load only "
+                "the other weights, leave the table's entries out and pass strict=False"
+            )
         unique, rows = self._pull(ids).wait()
         if not (torch.is_grad_enabled() and self.anchor.requires_grad):
             return unique, rows
         self._push_is_due = True
         pushed = unique if frozen_id is None else unique.masked_fill(unique == frozen_id, -1)
-        return unique, _Lookup.apply(self.anchor, self, pushed, rows)
+        return unique, _Lookup.apply(self.anchor, pushed, rows)
 
     def prefetch(self, ids: Tensor) -> None:
         prefetch = _Prefetch(ids.clone())
@@ -76,28 +81,38 @@ class Table:
             prefetch.handle = self.kv.row_sparse_pull_async(self.key, prefetch.ids, self.priority)
         self._prefetches.append(prefetch)
 
-    def step(self) -> None:
-        """Pushes this worker's share of the average gradient: no rows, if it used none."""
-        require_optimizer(self.kv)
-        gradients, self._gradients = self._gradients, []
-        self._push_is_due = False
-        self.this_pass.clear()
+    def expect_steps(self, saved_steps: int | None) -> None:
+        """Notes that the model's other weights now are those after `saved_steps`, if known."""
+        rows_fit = saved_steps == self.steps and not self._is_out_of_step
+        self._is_out_of_step = not (self._is_restored or rows_fit)
+        self.steps = self.steps if saved_steps is None else saved_steps
+
+    def prepare_push(self, loss_scale: float = 1.0) -> pushes.Push:
+        """This worker's share of the average gradient: no rows, if it used none."""
         if self._push is not None:
             self._push.wait()  # so that a trainer that never pulls cannot run ahead for ever
-        if gradients and self.anchor.grad is not None:
-            ids, rows = (torch.cat(parts) for parts in zip(*gradients, strict=True))
-            if bool((ids < 0).any()):
-                ids, rows = ids[ids >= 0], rows[ids >= 0]
-            rows /= self.kv.size
-            self._push = self.kv.row_sparse_push_async(self.key, ids, rows, self.priority)
-        else:
-            self._push = self.kv.push_async(self.key, None, self.priority)
+        ids, values = self.gradient.share(loss_scale)
+        return pushes.Push(self.key, values, priority=self.priority, row_ids=ids)
 
+    def note_push(self, handle: gw.Handle[Any]) -> None:
+        self._push, self._push_is_due, self._is_restored = handle, False, False
+        self.anchor.grad = None
+        self.steps += 1
         for prefetch in self._prefetches:
             prefetch.steps += 1
         self._prefetches = [each for each in self._prefetches if each.steps <= _PREFETCH_STEPS]
         if self.kv.mode == "sync":
             self._refresh()
+
+    def is_trainable(self) -> bool:
+        return self.anchor.requires_grad and not self.kv.closed
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise gw.StateError(
+            f"the rows of the table {self.key!r} are in a store, so its module cannot be copied or "
+            "pickled: save state_dict() and call kv.save, or build an nn.Embedding from "
+            f"kv.pull({self.key!r})"
+        )
 
     def _pull(self, ids: Tensor) -> gw.Handle[tuple[Tensor, Tensor]]:
         for prefetch in self._prefetches:
@@ -110,54 +125,75 @@ class Table:
         for prefetch in self._prefetches:
             prefetch.handle = self.kv.row_sparse_pull_async(self.key, prefetch.ids, self.priority)
 
-    def _end_pass(self) -> None:
-        if self.anchor.grad is None:  # zero_grad() has dropped the earlier passes
-            self._gradients.clear()
-        self._gradients += self.this_pass
-        self.this_pass.clear()
+    def _after_load(self) -> None:
+        self._is_restored, self._is_out_of_step = True, False
+        self._refresh()
 
 
-def require_optimizer(kv: gw.KVStore) -> None:
-    if kv.native.optimizer() is None:
-        raise gw.StateError(
-            "the store has no optimizer, so gradients would replace the weights: call "
-            "kv.set_optimizer first"
-        )
+def push_tables(tables: Sequence[Table], loss_scale: float = 1.0) -> None:
+    """One call for each store, so that its clip_norm spans them."""
+    for kv in dict.fromkeys(table.kv for table in tables):
+        members = [table for table in tables if table.kv is kv]
+        rows = [table.prepare_push(loss_scale) for table in members]
+        with atomically():
+            for table, handle in zip(members, pushes.start(kv, rows), strict=True):
+                table.note_push(handle)
 
 
-# Modules on one key share its table, so that tied embeddings still make one push a step.
-_tables: "weakref.WeakValueDictionary[tuple[int, Key], Table]" = weakref.WeakValueDictionary()
+class _Tables:
+    """All tables of this process, and which optimizer's step is whose."""
+
+    def __init__(self) -> None:
+        # Modules on one key share its table, so that tied embeddings still make one push a step.
+        self._by_key: weakref.WeakValueDictionary[tuple[int, Key], Table]
+        self._by_key = weakref.WeakValueDictionary()
+
+    def get(self, kv: gw.KVStore, key: Key) -> Table | None:
+        return self._by_key.get((id(kv), key))
+
+    def add(self, table: Table) -> Table:
+        steps.follow(self)
+        self._by_key[id(table.kv), table.key] = table
+        return table
+
+    def claim(self, anchors: Iterable[Tensor]) -> None:
+        ids = {id(anchor) for anchor in anchors}
+        for table in self._by_key.values():
+            if id(table.anchor) in ids:
+                table.has_owner = True
+
+    def due(self, parameter_ids: set[int]) -> list[Table]:
+        """Those that go with a step of the optimizer that holds these parameters.
+
+        A table that no optimizer holds goes with any, so that it is never left untrained.
+        """
+        due = []
+        for table in filter(Table.is_trainable, list(self._by_key.values())):
+            is_held = id(table.anchor) in parameter_ids
+            if is_held or table.has_owner is None:
+                table.has_owner = is_held or steps.any_optimizer_holds([id(table.anchor)])
+            if is_held or not table.has_owner:
+                due.append(table)
+        return due
+
+    def before_step(self, step: steps.Step) -> None:
+        if self._by_key and step.scaler is not None:
+            require_unscaled(self.due(step.parameter_ids))
+
+    def after_step(self, step: steps.Step) -> None:
+        due = self.due(step.parameter_ids) if self._by_key else []
+        if due and not step.is_skipped():
+            push_tables(due, step.remaining_scale())
 
 
-def table_of(kv: gw.KVStore, key: Key, priority: int) -> Table:
-    table = _tables.get((id(kv), key))
-    if table is None:
-        table = _tables[id(kv), key] = Table(kv, key, priority)
-        _follow_optimizers()
-    return table
+def require_unscaled(due: Iterable[Table]) -> None:
+    """Call under a GradScaler, which takes the loss scale only off what an optimizer holds."""
+    for table in due:
+        if not table.has_owner:
+            raise gw.StateError(
+                f"a GradScaler cannot unscale the gradient of the table {table.key!r}, since no "
+                "optimizer holds it: add the module's parameters() to the optimizer's"
+            )
 
 
-def is_anchor(parameter: Tensor) -> bool:
-    return any(parameter is table.anchor for table in _tables.values())
-
-
-def step_tables(parameter_ids: set[int]) -> None:
-    """Steps the tables of the optimizer that holds these parameters.
-
-    A table that no optimizer has held goes with any, so that it is never left untrained.
-    """
-    for table in list(_tables.values()):
-        held = id(table.anchor) in parameter_ids
-        table.has_owner |= held
-        if table.anchor.requires_grad and (held or not table.has_owner) and not table.kv.closed:
-            table.step()
-
-
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if _tables:
-        step_tables({id(p) for group in optimizer.param_groups for p in group["params"]})
-
-
-@functools.cache
-def _follow_optimizers() -> None:
-    register_optimizer_step_post_hook(_after_step)
+tables = _Tables()
