@@ -317,14 +317,14 @@ def test_optimizer_state_of_every_plain_kind_arrives_with_nothing_unpickled(monk
     def refuse(*_arguments, **_keywords):
         raise AssertionError("something was unpickled")
 
-    for name in ("load", "loads", "Unpickler"):
-        monkeypatch.setattr(pickle, name, refuse)
     weight = nn.Parameter(data())
     optimizer = torch.optim.SGD([weight], lr=np.float32(0.5) if hvd.rank() == 0 else 1)
     options = {"a": (1, [None, "x"]), "b": {3: float("inf")}, "c": torch.half, "d": weight.shape}
     if hvd.rank() == 0:
         optimizer.param_groups[0].update(options, history=np.arange(3.0))
         optimizer.state[weight] = {"momentum_buffer": data().to_sparse(), "dense": data(seed=1)}
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, name, refuse)
     hvd.broadcast_optimizer_state(optimizer, 0)
     (group,) = optimizer.param_groups
     assert {key: group[key] for key in options} == options and group["lr"] == 0.5
