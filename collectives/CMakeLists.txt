@@ -3,17 +3,17 @@ add_subdirectory(reduce)
 gradwire_layer(gradwire_collectives
   SOURCES
     algorithms/allreduce.cpp
-    algorithms/coded_summands.cpp
+    algorithms/coded_reducer.cpp
     algorithms/collective.cpp
-    algorithms/dense_summands.cpp
-    algorithms/host_allreduce.cpp
+    algorithms/dense_reducer.cpp
+    algorithms/within_host_allreduce.cpp
     algorithms/movement.cpp
     algorithms/patterns.cpp
-    algorithms/shared_allreduce.cpp
-    algorithms/tiered_allreduce.cpp
+    algorithms/hierarchical_allreduce.cpp
+    algorithms/two_level_allreduce.cpp
     exchange.cpp
     shm/doorbell.cpp
-    shm/host_window.cpp
+    shm/shared_ring.cpp
     shm/shared_memory.cpp
     topology.cpp
     transport/communicator.cpp

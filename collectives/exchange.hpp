@@ -46,7 +46,7 @@ class Exchange {
   [[nodiscard]] Fabric& fabric() const { return fabric_; }
   [[nodiscard]] Traffic& traffic() { return traffic_; }
 
-  /// The shared window and the library's allreduce need every rank to start its slices in order. A
+  /// The shared ring and the library's allreduce need every rank to start its slices in order. A
   /// slice that may wait for something else first gives both up, on every rank.
   void give_up_turn() { in_turn_ = false; }
   [[nodiscard]] bool is_in_turn() const { return in_turn_; }
@@ -62,7 +62,7 @@ class Exchange {
   void send(int peer, Phase phase, ConstBytes bytes);
   const Incoming& receive(int peer, Phase phase, Bytes room);
   void start_library_allreduce(Bytes values, DType dtype, ReduceOp op);
-  /// Tells the host's other ranks to look at the shared window.
+  /// Tells the host's other ranks to look at the shared ring.
   void wake_neighbours() const;
 
   template <class Condition>

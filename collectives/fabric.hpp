@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "collectives/buffer_pool.hpp"
-#include "collectives/shm/host_window.hpp"
+#include "collectives/shm/shared_ring.hpp"
 #include "collectives/topology.hpp"
 #include "collectives/transport/transport.hpp"
 
@@ -16,7 +16,7 @@ namespace gradwire {
 enum class Phase : std::uint8_t { kToProxy, kToOwner, kFromOwner, kFromProxy };
 
 /// The slices that may be in flight in one group, counted from the oldest.
-inline constexpr std::size_t kMaxSlicesInFlight = HostWindow::kMaxLeases;
+inline constexpr std::size_t kMaxSlicesInFlight = SharedRing::kMaxLeases;
 inline constexpr int kTagsPerSlice = 4;
 inline constexpr int kTagsPerGroup = static_cast<int>(kMaxSlicesInFlight) * kTagsPerSlice;
 
@@ -26,7 +26,7 @@ struct Fabric {
         job_ranks(std::move(members)),
         placement(placed),
         route(placed.two_level() ? placed : placed.flattened()),
-        tiers(placed.tiered()),
+        levels(placed.in_levels()),
         first_tag(tags_from) {}
 
   Transport& transport;
@@ -35,12 +35,12 @@ struct Fabric {
   Topology placement;
   /// How messages are routed. On a single host a proxy would only add a hop, so there is none.
   Topology route;
-  Topology tiers;
+  Topology levels;
   int first_tag;
   /// Present if shared memory is in use and this rank has neighbours.
-  std::optional<HostWindow> window;
+  std::optional<SharedRing> ring;
   /// Whether any host has one. A rank alone on its host must then send what those expect.
-  bool windows_in_use = false;
+  bool rings_in_use = false;
   BufferPool pool;
 };
 

@@ -23,7 +23,7 @@ Topology Topology::flattened() const {
   return {host_ids, rank_};
 }
 
-Topology Topology::tiered() const {
+Topology Topology::in_levels() const {
   if (hosts() < size() || size() <= kMostLoneRanks) return *this;
   const std::size_t groups = (host_of_.size() - 1) / kMostLoneRanks + 1;
   std::vector<int> host_ids(host_of_.size());

@@ -20,7 +20,7 @@ class Topology {
   [[nodiscard]] Topology flattened() const;
   /// The hosts as an uncompressed allreduce sees them. If each has one rank, and they are more than
   /// kMostLoneRanks, even groups of at most that many consecutive ranks take their place.
-  [[nodiscard]] Topology tiered() const;
+  [[nodiscard]] Topology in_levels() const;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(host_of_.size()); }

@@ -2,7 +2,7 @@ gradwire_layer(gradwire_runtime
   SOURCES
     api/group.cpp
     api/handle.cpp
-    api/requests.cpp
+    api/operations.cpp
     api/residual_set.cpp
     api/residual_states.cpp
     api/residuals.cpp
@@ -20,7 +20,7 @@ gradwire_layer(gradwire_runtime
     negotiation/ballot.cpp
     negotiation/descriptor.cpp
     negotiation/negotiator.cpp
-    negotiation/rounds.cpp
+    negotiation/voting.cpp
     negotiation/waiting_room.cpp
     residuals/collector.cpp
     residuals/residual.cpp

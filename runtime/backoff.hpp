@@ -17,17 +17,17 @@ class Backoff {
   void reset() { progressed_ = true; }
 
   /// Zero means: go on polling.
-  Duration nap(Attention attention, TimePoint now) {
+  Duration nap(PollHint poll_hint, TimePoint now) {
     using namespace std::chrono_literals;
     if (std::exchange(progressed_, false)) last_progress_ = now;
-    if (attention.mode == Attention::kIdle) return attention.nap;
+    if (poll_hint.mode == PollHint::kIdle) return poll_hint.nap;
     // A wait pays for its naps with a bounded fraction of its own length.
     const Duration idle = now - last_progress_;
     const Duration patient = std::min<Duration>(idle / 64, 10ms);
-    if (attention.mode == Attention::kStreaming) return std::max(attention.nap, patient);
+    if (poll_hint.mode == PollHint::kStreaming) return std::max(poll_hint.nap, patient);
     if (idle < (now < crowded_until ? kBusySpin : spin_)) return {};
     const Duration eager = std::clamp<Duration>(idle / 8, 20us, 500us);
-    return std::min(attention.nap, std::max(eager, patient));
+    return std::min(poll_hint.nap, std::max(eager, patient));
   }
 
   /// Call between polls. It offers the core to a peer that may be waiting for it. A busy thread

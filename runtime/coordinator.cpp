@@ -130,13 +130,13 @@ bool Coordinator::step(TimePoint now) {
   }
 }
 
-Attention Coordinator::attention() const {
-  Attention attention;
-  if (failure_) return attention;
+PollHint Coordinator::poll_hint() const {
+  PollHint poll_hint;
+  if (failure_) return poll_hint;
   // A long message advances only while this rank polls.
-  if (!transport_.flushed() || !to_self_.empty()) attention.merge({Attention::kWaiting});
-  for (const auto& [channel, service] : services_) attention.merge(service->attention());
-  return attention;
+  if (!transport_.flushed() || !to_self_.empty()) poll_hint.merge({PollHint::kWaiting});
+  for (const auto& [channel, service] : services_) poll_hint.merge(service->poll_hint());
+  return poll_hint;
 }
 
 void Coordinator::tell_services_of_join(bool joined) {

@@ -46,7 +46,7 @@ class Coordinator final : public ServiceHost {
   void run(TimePoint now, const std::function<void()>& action);
   /// Does a bounded amount of work, and returns whether there was any.
   bool step(TimePoint now);
-  [[nodiscard]] Attention attention() const;
+  [[nodiscard]] PollHint poll_hint() const;
 
   void tell_services_of_join(bool joined);
   /// Leaves one channel, if it is open, or all.

@@ -183,7 +183,7 @@ bool Driver::drive(Lock& lock, const std::function<bool()>& done, TimePoint unti
     const bool progressed = step(lock, now);
     if (done()) return true;
     if (progressed) backoff.reset();
-    const Duration nap = progressed ? 0ns : backoff.nap(state_->coordinator.attention(), now);
+    const Duration nap = progressed ? 0ns : backoff.nap(state_->coordinator.poll_hint(), now);
     lock.unlock();
     if (nap > 0ns) {
       if (!std::exchange(is_spinning, false)) doorbell.sleep(rings, std::min(nap, until - now));
@@ -218,7 +218,7 @@ bool Driver::wait(const std::function<bool()>& done, Duration limit) {
     }
     const TimePoint end = Clock::now();
     state_->coordinator.stats().seconds_blocked += to_seconds(end - std::exchange(now, end));
-    const bool pending = state_->coordinator.attention().mode != Attention::kIdle;
+    const bool pending = state_->coordinator.poll_hint().mode != PollHint::kIdle;
     lock.unlock();
     if (--blocked_callers_ == 0 && (pending || has_queued_)) idle_bell_.ring();
     if (is_done || now >= deadline) return is_done;
@@ -242,7 +242,7 @@ void Driver::run_in_background() {
     const std::uint32_t rings = doorbell.rings();
     if (stopping_) return;
     lingering_ = false;
-    Attention attention;
+    PollHint poll_hint;
     TimePoint now;
     if (blocked_callers_ == 0) {
       Lock lock(mutex_);
@@ -251,13 +251,13 @@ void Driver::run_in_background() {
         backoff.reset();
         continue;
       }
-      attention = state_->coordinator.attention();
+      poll_hint = state_->coordinator.poll_hint();
     }
-    if (attention.mode == Attention::kIdle) {
+    if (poll_hint.mode == PollHint::kIdle) {
       lingering_ = wake_was_wasted_.exchange(false);
-      idle_bell_.sleep(idle_rings, lingering_ ? std::min(attention.nap, kLinger) : attention.nap);
+      idle_bell_.sleep(idle_rings, lingering_ ? std::min(poll_hint.nap, kLinger) : poll_hint.nap);
       backoff.reset();
-    } else if (const Duration nap = backoff.nap(attention, now); nap > 0ns) {
+    } else if (const Duration nap = backoff.nap(poll_hint, now); nap > 0ns) {
       doorbell.sleep(rings, nap);
     }
   }

@@ -36,7 +36,7 @@ struct Operation : Completion {
   ProfilerRange stage;
 
   TimePoint submitted_at{};
-  /// When the round that settled it began and ended, and its first slice was issued and then had
+  /// When the vote that settled it began and ended, and its first slice was issued and then had
   /// been encoded. A stage that it never reached keeps the greatest time.
   TimePoint negotiating_at = TimePoint::max();
   TimePoint agreed_at = TimePoint::max();

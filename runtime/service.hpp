@@ -29,7 +29,7 @@ class Port;
 using Channel = std::uint64_t;
 
 /// How closely a service needs watching when a step has found nothing to do.
-struct Attention {
+struct PollHint {
   enum Mode : std::uint8_t {
     kIdle,       // nothing is expected: sleep for `nap`
     kWaiting,    // an answer may come at any moment: spin briefly, then back off towards `nap`
@@ -38,7 +38,7 @@ struct Attention {
   Mode mode = kIdle;
   Duration nap = std::chrono::milliseconds(20);
 
-  void merge(Attention other) {
+  void merge(PollHint other) {
     mode = std::max(mode, other.mode);
     nap = std::min(nap, other.nap);
   }
@@ -96,7 +96,7 @@ class Service {
 
   /// Does a bounded amount of work, and returns whether there was any.
   virtual bool step() = 0;
-  [[nodiscard]] virtual Attention attention() const = 0;
+  [[nodiscard]] virtual PollHint poll_hint() const = 0;
 
   /// Since when the service has been kept waiting by other ranks, if it is. Stall warnings and the
   /// timeout count from here. Asked a few times a second.

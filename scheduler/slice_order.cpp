@@ -9,9 +9,10 @@ std::uint64_t SliceOrder::promise(std::uint64_t slack) {
   return promised_;
 }
 
-void SliceOrder::admit(std::uint64_t position, std::vector<Job> jobs, SliceLimits limits) {
+void SliceOrder::admit(std::uint64_t position, std::vector<QueuedOperation> operations,
+                       SliceLimits limits) {
   promised_ = UINT64_MAX;
-  batches_.push_back({position, std::move(jobs), limits});
+  batches_.push_back({position, std::move(operations), limits});
   enter_due_batches();
 }
 
@@ -24,7 +25,7 @@ Slice SliceOrder::pop() {
 
 void SliceOrder::enter_due_batches() {
   while (!batches_.empty() && (queue_.empty() || batches_.front().position <= position_)) {
-    for (const Job& job : batches_.front().jobs) queue_.push(job);
+    for (const QueuedOperation& operation : batches_.front().operations) queue_.push(operation);
     limits_ = batches_.front().limits;
     batches_.pop_front();
   }

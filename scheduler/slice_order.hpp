@@ -1,9 +1,10 @@
-// Gives every rank the same sequence of slices, although each learns of new jobs at its own time.
+// Gives every rank the same sequence of slices, although each learns of new operations at its own
+// time.
 //
-// Slices are numbered in the order of issue. A rank that enters a negotiation round promises not
-// to pass some position until the round ends, and the round's jobs enter the queue at the highest
-// position promised, which no rank can have passed. If the queue runs dry before that, which it
-// does at the same position everywhere, they enter at once.
+// Slices are numbered in the order of issue. A rank that enters a negotiation vote promises not
+// to pass some position until the vote ends, and the vote's operations enter the queue at the
+// highest position promised, which no rank can have passed. If the queue runs dry before that,
+// which it does at the same position everywhere, they enter at once.
 #pragma once
 
 #include <cstdint>
@@ -22,9 +23,9 @@ class SliceOrder {
   std::uint64_t promise(std::uint64_t slack);
 
   /// Ends the promise. Every rank passes the same arguments; `limits` apply from `position` on.
-  void admit(std::uint64_t position, std::vector<Job> jobs, SliceLimits limits);
+  void admit(std::uint64_t position, std::vector<QueuedOperation> operations, SliceLimits limits);
 
-  /// Whether any job, admitted or about to be, has slices left.
+  /// Whether any operation, admitted or about to be, has slices left.
   [[nodiscard]] bool empty() const { return queue_.empty(); }
   /// Whether pop may be called.
   [[nodiscard]] bool ready() const { return !empty() && position_ < promised_; }
@@ -36,7 +37,7 @@ class SliceOrder {
  private:
   struct Batch {
     std::uint64_t position;
-    std::vector<Job> jobs;
+    std::vector<QueuedOperation> operations;
     SliceLimits limits;
   };
 

@@ -1,5 +1,5 @@
-// Cuts jobs into slices, fuses small ones, and hands the slices out by priority. The same calls
-// always give the same slices, which is how ranks agree on an order without discussing it.
+// Cuts operations into slices, fuses small ones, and hands the slices out by priority. The same
+// calls always give the same slices, which is how ranks agree on an order without discussing it.
 #pragma once
 
 #include <array>
@@ -13,9 +13,9 @@
 
 namespace gradwire {
 
-using JobId = std::uint64_t;
+using OperationId = std::uint64_t;
 
-/// Jobs may share a slice if their keys are equal and not all zero.
+/// Operations may share a slice if their keys are equal and not all zero.
 using FusionKey = std::array<std::uint64_t, 4>;
 
 struct SliceLimits {
@@ -24,10 +24,10 @@ struct SliceLimits {
 };
 
 /// A run of units, usually a tensor's elements, to be sent.
-struct Job {
-  JobId id = 0;
+struct QueuedOperation {
+  OperationId id = 0;
   int priority = 0;
-  /// A job of no units still gets one, empty, piece.
+  /// An operation of no units still gets one, empty, segment.
   std::uint64_t units = 0;
   /// What a unit costs to send. Bits, because a compressed element takes less than a byte.
   std::uint64_t unit_bits = 8;
@@ -38,15 +38,15 @@ struct Job {
   std::optional<SliceLimits> limits{};
 };
 
-struct Piece {
-  JobId job = 0;
+struct Segment {
+  OperationId operation = 0;
   std::uint64_t offset = 0;
   std::uint64_t units = 0;
-  bool operator==(const Piece&) const = default;
+  bool operator==(const Segment&) const = default;
 };
 
 struct Slice {
-  std::vector<Piece> pieces;
+  std::vector<Segment> segments;
   /// The expected cost of sending it.
   std::size_t bytes = 0;
   bool operator==(const Slice&) const = default;
@@ -56,30 +56,30 @@ enum class Policy : std::uint8_t { kPriority, kFifo };
 
 class SliceQueue {
  public:
-  /// One slice in this many goes to the oldest job, so that no priority starves.
+  /// One slice in this many goes to the oldest operation, so that no priority starves.
   static constexpr std::uint64_t kOldestEvery = 64;
 
   explicit SliceQueue(Policy policy) : policy_(policy) {}
 
-  void push(const Job& job);
+  void push(const QueuedOperation& operation);
   [[nodiscard]] bool empty() const { return entries_.empty(); }
 
   /// The next slice; equal priorities go in the order pushed. The queue must not be empty.
   Slice pop(SliceLimits limits);
 
-  /// The cost of the first piece that pop would return.
+  /// The cost of the first segment that pop would return.
   [[nodiscard]] std::size_t next_bytes(SliceLimits limits) const;
 
  private:
   struct Entry {
-    Job job;
+    QueuedOperation operation;
     std::uint64_t sent_units = 0;
-    [[nodiscard]] std::uint64_t left() const { return job.units - sent_units; }
+    [[nodiscard]] std::uint64_t left() const { return operation.units - sent_units; }
   };
   using Arrival = std::uint64_t;
   using Place = std::pair<std::int64_t, Arrival>;
 
-  [[nodiscard]] Place place_of(const Job& job, Arrival arrival) const;
+  [[nodiscard]] Place place_of(const QueuedOperation& operation, Arrival arrival) const;
   [[nodiscard]] Arrival next_arrival() const;
   void take(Arrival arrival, std::uint64_t units, Slice& slice);
   void fuse(const FusionKey& key, std::uint64_t room_units, Slice& slice);

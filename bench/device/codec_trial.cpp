@@ -24,7 +24,7 @@ class GpuTrial {
         output_(gpu.allocate(given.gradient.dtype, count_)),
         residual_(gpu.allocate(DType::kFloat32, count_)),
         zeros_(gpu.allocate(DType::kFloat32, count_)),
-        slot_(gpu.allocate(DType::kUInt8, coder().slot_bytes_for(count_))) {
+        frame_(gpu.allocate(DType::kUInt8, coder().frame_bytes_for(count_))) {
     gpu.copy(given.gradient, gradient_);
     std::vector<float> zeros(count_);
     gpu.copy(view(zeros), zeros_);
@@ -37,14 +37,14 @@ class GpuTrial {
     gpu::Source source{{address(gradient_), gradient_.dtype, count_}};
     if (given_.compression.keeps_residual())
       source.gradient.residual = Feedback::in_place(static_cast<float*>(residual_.data));
-    const gpu::Encoding run{&source, {0, count_}, address(slot_)};
+    const gpu::Encoding run{&source, {0, count_}, address(frame_)};
     gpu::Coder launched = coder();
     launched.encode(Queue::kIn, {&run, 1});
     gpu_.finish(Queue::kIn);
   }
 
   void decode() const {
-    const gpu::Summing sum{address(slot_), 0, slot_.bytes(), 1, count_, address(output_)};
+    const gpu::Summing sum{address(frame_), 0, frame_.bytes(), 1, count_, address(output_)};
     gpu::Coder launched = coder();
     launched.decode(Queue::kIn, {&sum, 1}, {}, output_.dtype);
     gpu_.finish(Queue::kIn);
@@ -53,7 +53,7 @@ class GpuTrial {
 
   [[nodiscard]] std::size_t encoded_bytes() const {
     std::array<std::int64_t, 2> words{};
-    gpu_.copy({.data = slot_.data, .dtype = DType::kInt64, .shape = {2}}, view(words));
+    gpu_.copy({.data = frame_.data, .dtype = DType::kInt64, .shape = {2}}, view(words));
     return gpu::block_bytes(BlockHeader::unpack(static_cast<std::uint64_t>(words[1])), count_);
   }
 
@@ -83,7 +83,7 @@ class GpuTrial {
   TensorView output_;
   TensorView residual_;
   TensorView zeros_;
-  TensorView slot_;
+  TensorView frame_;
 };
 
 }  // namespace

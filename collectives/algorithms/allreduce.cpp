@@ -2,11 +2,11 @@
 
 #include <utility>
 
-#include "collectives/algorithms/dense_summands.hpp"
-#include "collectives/algorithms/host_allreduce.hpp"
+#include "collectives/algorithms/dense_reducer.hpp"
+#include "collectives/algorithms/hierarchical_allreduce.hpp"
 #include "collectives/algorithms/patterns.hpp"
-#include "collectives/algorithms/shared_allreduce.hpp"
-#include "collectives/algorithms/tiered_allreduce.hpp"
+#include "collectives/algorithms/two_level_allreduce.hpp"
+#include "collectives/algorithms/within_host_allreduce.hpp"
 
 namespace gradwire {
 namespace {
@@ -23,23 +23,23 @@ bool prefers_one_hop(const Topology& placement, std::size_t bytes) {
              kCrowdBytes * static_cast<std::size_t>(placement.hosts());
 }
 
-Task reduce_and_spread(Exchange& exchange, Summands& summands) {
+Task reduce_and_spread(Exchange& exchange, Reducer& reducer) {
   const Topology& route = exchange.fabric().route;
   const int me = route.rank();
   std::vector<ConstBytes> blocks;
-  co_await collect_parts(exchange, summands, blocks);
+  co_await collect_parts(exchange, reducer, blocks);
 
   std::vector<SpreadPart> parts(static_cast<std::size_t>(route.size()));
   for (int owner = 0; owner < route.size(); ++owner) {
-    if (!summands.is_active(owner)) continue;
+    if (!reducer.is_active(owner)) continue;
     parts[static_cast<std::size_t>(owner)] =
-        owner == me ? SpreadPart{.active = true, .block = summands.conclude(me, blocks)}
-                    : SpreadPart{.active = true, .room = summands.room_for(owner, Level::kAll)};
+        owner == me ? SpreadPart{.active = true, .block = reducer.conclude(me, blocks)}
+                    : SpreadPart{.active = true, .room = reducer.room_for(owner, Level::kAll)};
   }
   co_await spread_parts(exchange, parts);
   for (int owner = 0; owner < route.size(); ++owner) {
     const SpreadPart& part = parts[static_cast<std::size_t>(owner)];
-    if (owner != me && part.active) summands.accept(owner, part.block);
+    if (owner != me && part.active) reducer.accept(owner, part.block);
   }
 }
 
@@ -61,8 +61,8 @@ Task allreduce_by_messages(Exchange& exchange, Reduction reduction, DenseRun run
     const std::size_t skip = range.offset * size_of(reduction.dtype);
     parts.push_back({run.input + skip, run.output + skip, range.count, run.owned});
   }
-  DenseSummands summands(exchange, reduction, std::move(parts), /*skip_empty=*/true);
-  Task task = one_hop ? swap_whole(exchange, summands) : reduce_and_spread(exchange, summands);
+  DenseReducer reducer(exchange, reduction, std::move(parts), /*skip_empty=*/true);
+  Task task = one_hop ? swap_whole(exchange, reducer) : reduce_and_spread(exchange, reducer);
   co_await task;
 }
 
@@ -74,11 +74,11 @@ Task allreduce_run(Exchange& exchange, const Reduction& reduction, DenseRun run,
   const Fabric& fabric = exchange.fabric();
   const bool one_hop = prefers_one_hop(fabric.placement, run.count * size_of(reduction.dtype));
   if (fabric.window && exchange.is_in_turn()) {
-    if (fabric.placement.hosts() == 1) return allreduce_in_host(exchange, reduction, run);
-    if (!one_hop) return allreduce_shared(exchange, reduction, run);
+    if (fabric.placement.hosts() == 1) return allreduce_within_host(exchange, reduction, run);
+    if (!one_hop) return allreduce_hierarchical(exchange, reduction, run);
   }
-  if (fabric.tiers.two_level() && !(fabric.windows_in_use && exchange.is_in_turn()) && !one_hop) {
-    return allreduce_tiered(exchange, reduction, run);
+  if (fabric.levels.two_level() && !(fabric.rings_in_use && exchange.is_in_turn()) && !one_hop) {
+    return allreduce_two_level(exchange, reduction, run);
   }
   return allreduce_by_messages(exchange, reduction, run, one_hop);
 }
@@ -127,8 +127,8 @@ int coded_parts(const Topology& placement, std::size_t typical_bytes) {
 Task allreduce_coded(Exchange& exchange, CodedReduction reduction, std::vector<CodedRun> runs,
                      std::size_t typical_bytes) {
   const int parts = coded_parts(exchange.fabric().placement, typical_bytes);
-  CodedSummands summands(exchange, reduction, runs, parts);
-  Task task = parts == 1 ? swap_whole(exchange, summands) : reduce_and_spread(exchange, summands);
+  CodedReducer reducer(exchange, reduction, runs, parts);
+  Task task = parts == 1 ? swap_whole(exchange, reducer) : reduce_and_spread(exchange, reducer);
   co_await task;
 }
 

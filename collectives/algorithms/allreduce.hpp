@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "collectives/algorithms/coded_summands.hpp"
+#include "collectives/algorithms/coded_reducer.hpp"
 #include "collectives/algorithms/reduction.hpp"
 #include "collectives/exchange.hpp"
 

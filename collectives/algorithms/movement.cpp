@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "collectives/algorithms/dense_summands.hpp"
+#include "collectives/algorithms/dense_reducer.hpp"
 #include "collectives/algorithms/partition.hpp"
 #include "collectives/algorithms/patterns.hpp"
 
@@ -136,10 +136,10 @@ Task allgather(Exchange& exchange, Region input, std::vector<Region> outputs) {
 }
 
 Task reduce_scatter(Exchange& exchange, Reduction reduction, std::vector<DenseRun> parts) {
-  DenseSummands summands(exchange, reduction, std::move(parts), /*skip_empty=*/false);
+  DenseReducer reducer(exchange, reduction, std::move(parts), /*skip_empty=*/false);
   std::vector<ConstBytes> blocks;
-  co_await collect_parts(exchange, summands, blocks);
-  summands.finish(exchange.fabric().route.rank(), blocks);
+  co_await collect_parts(exchange, reducer, blocks);
+  reducer.finish(exchange.fabric().route.rank(), blocks);
 }
 
 Task alltoall(Exchange& exchange, std::vector<Region> inputs, std::vector<Region> outputs) {

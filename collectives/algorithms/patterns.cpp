@@ -28,60 +28,60 @@ class Addends {
 };
 
 // Leaves in `partials` this host's sum of each part that this rank is the proxy for.
-Task add_within_host(Exchange& exchange, Summands& summands, std::vector<ConstBytes>& partials) {
+Task add_within_host(Exchange& exchange, Reducer& reducer, std::vector<ConstBytes>& partials) {
   const Topology& route = exchange.fabric().route;
   std::vector<Addends> addends(partials.size());
   for (int owner = 0; owner < route.size(); ++owner) {
-    if (!summands.is_active(owner)) continue;
+    if (!reducer.is_active(owner)) continue;
     if (!route.is_proxy_for(owner)) {
-      exchange.send(route.proxy(route.host(), owner), Phase::kToProxy, summands.contribute(owner));
+      exchange.send(route.proxy(route.host(), owner), Phase::kToProxy, reducer.contribute(owner));
       continue;
     }
     Addends& of_part = addends[static_cast<std::size_t>(owner)];
     for (const int peer : route.neighbours()) {
       if (peer == route.rank()) {
-        of_part.add_own(summands.contribute(owner));
+        of_part.add_own(reducer.contribute(owner));
       } else {
         of_part.expect(
-            exchange.receive(peer, Phase::kToProxy, summands.room_for(owner, Level::kRank)));
+            exchange.receive(peer, Phase::kToProxy, reducer.room_for(owner, Level::kRank)));
       }
     }
   }
   co_await exchange.transfers();
   for (std::size_t owner = 0; owner < addends.size(); ++owner) {
     if (addends[owner].empty()) continue;
-    partials[owner] = summands.merge(static_cast<int>(owner), addends[owner].blocks());
+    partials[owner] = reducer.merge(static_cast<int>(owner), addends[owner].blocks());
   }
 }
 
 }  // namespace
 
-Task collect_parts(Exchange& exchange, Summands& summands, std::vector<ConstBytes>& blocks) {
+Task collect_parts(Exchange& exchange, Reducer& reducer, std::vector<ConstBytes>& blocks) {
   const Topology& route = exchange.fabric().route;
   const int me = route.rank();
   std::vector<ConstBytes> partials;
   if (route.two_level()) {
     partials.resize(static_cast<std::size_t>(route.size()));
-    co_await add_within_host(exchange, summands, partials);
+    co_await add_within_host(exchange, reducer, partials);
   }
   const auto block_for = [&](int owner) {
     return route.two_level() ? partials[static_cast<std::size_t>(owner)]
-                             : summands.contribute(owner);
+                             : reducer.contribute(owner);
   };
 
   // Each rank begins with its successor, so that they do not all flood one link at a time.
   for (int step = 1; step < route.size(); ++step) {
     const int owner = (me + step) % route.size();
-    if (summands.is_active(owner) && route.is_proxy_for(owner)) {
+    if (reducer.is_active(owner) && route.is_proxy_for(owner)) {
       exchange.send(owner, Phase::kToOwner, block_for(owner));
     }
   }
   Addends addends;
-  for (int host = 0; host < route.hosts() && summands.is_active(me); ++host) {
+  for (int host = 0; host < route.hosts() && reducer.is_active(me); ++host) {
     if (host == route.host()) {
       addends.add_own(block_for(me));
     } else {
-      const Bytes room = summands.room_for(me, route.two_level() ? Level::kHost : Level::kRank);
+      const Bytes room = reducer.room_for(me, route.two_level() ? Level::kHost : Level::kRank);
       addends.expect(exchange.receive(route.proxy(host, me), Phase::kToOwner, room));
     }
   }
@@ -132,9 +132,9 @@ Task spread_parts(Exchange& exchange, std::vector<SpreadPart>& parts, int skippe
   }
 }
 
-Task swap_whole(Exchange& exchange, Summands& summands) {
+Task swap_whole(Exchange& exchange, Reducer& reducer) {
   const Topology& route = exchange.fabric().route;
-  const ConstBytes own = summands.contribute(0);
+  const ConstBytes own = reducer.contribute(0);
   Addends addends;
   for (int peer = 0; peer < route.size(); ++peer) {
     if (peer == route.rank()) {
@@ -142,7 +142,7 @@ Task swap_whole(Exchange& exchange, Summands& summands) {
       continue;
     }
     exchange.send(peer, Phase::kToOwner, own);
-    addends.expect(exchange.receive(peer, Phase::kToOwner, summands.room_for(0, Level::kRank)));
+    addends.expect(exchange.receive(peer, Phase::kToOwner, reducer.room_for(0, Level::kRank)));
   }
   co_await exchange.transfers();
 
@@ -154,11 +154,11 @@ Task swap_whole(Exchange& exchange, Summands& summands) {
       for (const int rank : route.members(host)) {
         of_host.push_back(blocks[static_cast<std::size_t>(rank)]);
       }
-      partials.push_back(summands.merge(0, of_host));
+      partials.push_back(reducer.merge(0, of_host));
     }
     blocks.swap(partials);
   }
-  summands.finish(0, blocks);
+  reducer.finish(0, blocks);
 }
 
 }  // namespace gradwire

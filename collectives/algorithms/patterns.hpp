@@ -6,14 +6,14 @@
 
 #include <vector>
 
-#include "collectives/algorithms/summands.hpp"
+#include "collectives/algorithms/reducer.hpp"
 #include "collectives/exchange.hpp"
 
 namespace gradwire {
 
 /// Brings each part's blocks to its owner, adding those of a host before they leave it. Fills
-/// `blocks` with what Summands::finish takes for this rank's part, if that is active.
-Task collect_parts(Exchange& exchange, Summands& summands, std::vector<ConstBytes>& blocks);
+/// `blocks` with what Reducer::finish takes for this rank's part, if that is active.
+Task collect_parts(Exchange& exchange, Reducer& reducer, std::vector<ConstBytes>& blocks);
 
 /// A part on its way from its owner to all.
 struct SpreadPart {
@@ -29,6 +29,6 @@ struct SpreadPart {
 Task spread_parts(Exchange& exchange, std::vector<SpreadPart>& parts, int skipped_host = -1);
 
 /// Every rank sends its only part to every other, and adds them all: one hop instead of two.
-Task swap_whole(Exchange& exchange, Summands& summands);
+Task swap_whole(Exchange& exchange, Reducer& reducer);
 
 }  // namespace gradwire

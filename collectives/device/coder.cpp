@@ -18,9 +18,9 @@ Gradient run_of(const Encoding& encoding) {
 }
 
 Terms terms_of(const Summing& sum, std::uint32_t* corrupt) {
-  return {.first = sum.first_slot + kSlotLeadBytes,
+  return {.first = sum.first_frame + kFrameLeadBytes,
           .stride_bytes = sum.stride_bytes,
-          .room_bytes = sum.slot_bytes - kSlotLeadBytes,
+          .room_bytes = sum.frame_bytes - kFrameLeadBytes,
           .blocks = static_cast<std::uint32_t>(sum.blocks),
           .count = sum.count,
           .corrupt = corrupt};
@@ -39,10 +39,10 @@ bool Coder::has_fixed_lengths() const {
   return compression_.kind != CodecKind::kThreshold && compression_.kind != CodecKind::kTopK;
 }
 
-std::size_t Coder::slot_bytes_for(std::size_t count, int ranks) const {
-  if (!has_fixed_lengths()) return slot_bytes(float_block_bytes(count));
-  if (compression_.kind != CodecKind::kTwoBit) return slot_bytes(half_block_bytes(count));
-  return slot_bytes(two_bit_block_bytes(count, static_cast<std::uint64_t>(ranks)));
+std::size_t Coder::frame_bytes_for(std::size_t count, int ranks) const {
+  if (!has_fixed_lengths()) return frame_bytes(float_block_bytes(count));
+  if (compression_.kind != CodecKind::kTwoBit) return frame_bytes(half_block_bytes(count));
+  return frame_bytes(two_bit_block_bytes(count, static_cast<std::uint64_t>(ranks)));
 }
 
 std::byte* Coder::scratch(std::size_t bytes) {
@@ -74,9 +74,9 @@ void Coder::encode(Queue queue, std::span<const Encoding> runs) {
   std::vector<EncodeHalves> halves;
   for (const Encoding& run : runs) {
     if (compression_.kind == CodecKind::kTwoBit) {
-      two_bit.push_back({run_of(run), parameter, run.slot + kSlotLeadBytes});
+      two_bit.push_back({run_of(run), parameter, run.frame + kFrameLeadBytes});
     } else {
-      halves.push_back({run_of(run), half_type_of(compression_), run.slot + kSlotLeadBytes});
+      halves.push_back({run_of(run), half_type_of(compression_), run.frame + kFrameLeadBytes});
     }
   }
   launch_all(context_, queue, two_bit);
@@ -130,8 +130,8 @@ void Coder::encode_sparse(Queue queue, std::span<const Encoding> runs,
     next_end += picked.segments();
     picks.push_back({run_of(run), run.range.offset, least_magnitude,
                      reinterpret_cast<const Selection*>(run.source->selection.get()), picked});
-    placings.push_back({picked, run.slot + kSlotLeadBytes, run.length});
-    writes.push_back({picked, run.slot + kSlotLeadBytes});
+    placings.push_back({picked, run.frame + kFrameLeadBytes, run.length});
+    writes.push_back({picked, run.frame + kFrameLeadBytes});
   }
   launch_all(context_, queue, picks);
   launch_all(context_, queue, placings);
@@ -146,7 +146,7 @@ void Coder::sum_dense(Queue queue, std::span<const Summing> sums, Finish finish,
   std::vector<SumHalves> halves;
   for (const Summing& sum : sums) {
     const Terms terms = terms_of(sum, corrupt_flag());
-    std::byte* const block = result_type ? nullptr : sum.to + kSlotLeadBytes;
+    std::byte* const block = result_type ? nullptr : sum.to + kFrameLeadBytes;
     const Result result{result_type ? sum.to : block + kBlockHeaderBytes,
                         result_type.value_or(half_type), finish};
     if (compression_.kind == CodecKind::kTwoBit) {

@@ -17,29 +17,29 @@ struct Source {
   Buffer selection{};
 };
 
-/// A block lies this far into its slot, which puts what follows its header on a 16-byte boundary.
-inline constexpr std::size_t kSlotLeadBytes = 8;
+/// A block lies this far into its frame, which puts what follows its header on a 16-byte boundary.
+inline constexpr std::size_t kFrameLeadBytes = 8;
 
-constexpr std::size_t slot_bytes(std::size_t block_bytes) {
-  return round_up(kSlotLeadBytes + block_bytes, 16);
+constexpr std::size_t frame_bytes(std::size_t block_bytes) {
+  return round_up(kFrameLeadBytes + block_bytes, 16);
 }
 
 struct Encoding {
   Source* source = nullptr;
   Range range;
-  std::byte* slot = nullptr;
+  std::byte* frame = nullptr;
   /// Where a codec whose blocks vary in length reports this one's. May be null.
   std::uint64_t* length = nullptr;
 };
 
-/// A sum of blocks of `count` elements, whose slots begin `stride_bytes` apart.
+/// A sum of blocks of `count` elements, whose frames begin `stride_bytes` apart.
 struct Summing {
-  const std::byte* first_slot = nullptr;
+  const std::byte* first_frame = nullptr;
   std::size_t stride_bytes = 0;
-  std::size_t slot_bytes = 0;
+  std::size_t frame_bytes = 0;
   std::size_t blocks = 0;
   std::size_t count = 0;
-  /// The result's elements; for conclude, the slot of its block.
+  /// The result's elements; for conclude, the frame of its block.
   std::byte* to = nullptr;
   /// As in Encoding, for conclude.
   std::uint64_t* length = nullptr;
@@ -51,8 +51,8 @@ class Coder {
   Coder(Context& context, const Compression& compression);
 
   [[nodiscard]] bool has_fixed_lengths() const;
-  /// The slot of one rank's block, or of the concluded block of `ranks`.
-  [[nodiscard]] std::size_t slot_bytes_for(std::size_t count, int ranks = 1) const;
+  /// The frame of one rank's block, or of the concluded block of `ranks`.
+  [[nodiscard]] std::size_t frame_bytes_for(std::size_t count, int ranks = 1) const;
 
   void encode(Queue queue, std::span<const Encoding> runs);
   /// Each sum is of one block from every rank.

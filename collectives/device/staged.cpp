@@ -14,10 +14,10 @@ namespace gradwire::gpu {
 namespace {
 
 /// The same regions in pinned memory.
-std::vector<Region> mirror(Passage& passage, std::vector<Region> regions) {
+std::vector<Region> mirror(DeviceSlice& device_slice, std::vector<Region> regions) {
   std::size_t bytes = 0;
   for (const Region& region : regions) bytes += round_up(region.bytes, kCacheLineBytes);
-  std::byte* next = passage.scratch(Space::kPinned, bytes);
+  std::byte* next = device_slice.scratch(Space::kPinned, bytes);
   for (Region& region : regions) {
     if (region.data != nullptr) region = {next, region.bytes, /*owned=*/true};
     next += round_up(region.bytes, kCacheLineBytes);
@@ -97,56 +97,56 @@ class UploadingCodec final : public Codec {
   std::vector<Kept>& kept_;
 };
 
-void decode_on_device(Passage& passage, const CodedSlice& slice,
+void decode_on_device(DeviceSlice& device_slice, const CodedSlice& slice,
                       std::span<const UploadingCodec::Kept> kept) {
   std::vector<Summing> sums;
   std::size_t bytes = 0;
   for (const auto& [blocks, count, output] : kept) {
-    const std::size_t slot = slot_bytes(std::ranges::max(blocks, {}, &ConstBytes::size).size());
-    sums.push_back({nullptr, slot, slot, blocks.size(), count, output});
-    bytes += slot * blocks.size();
+    const std::size_t frame = frame_bytes(std::ranges::max(blocks, {}, &ConstBytes::size).size());
+    sums.push_back({nullptr, frame, frame, blocks.size(), count, output});
+    bytes += frame * blocks.size();
   }
   // A power of two, because the lengths of sparse blocks change from step to step.
-  std::byte* const pinned = passage.scratch(Space::kPinned, std::bit_ceil(bytes));
-  std::byte* const on_device = passage.scratch(Space::kDevice, std::bit_ceil(bytes));
+  std::byte* const pinned = device_slice.scratch(Space::kPinned, std::bit_ceil(bytes));
+  std::byte* const on_device = device_slice.scratch(Space::kDevice, std::bit_ceil(bytes));
   std::size_t offset = 0;
   for (std::size_t i = 0; i < sums.size(); ++i) {
-    sums[i].first_slot = on_device + offset;
+    sums[i].first_frame = on_device + offset;
     for (const ConstBytes block : kept[i].blocks) {
-      copy_bytes(block, pinned + offset + kSlotLeadBytes);
-      offset += sums[i].slot_bytes;
+      copy_bytes(block, pinned + offset + kFrameLeadBytes);
+      offset += sums[i].frame_bytes;
     }
   }
-  passage.context().copy(Queue::kOut, pinned, on_device, bytes);
-  passage.make_coder(slice.compression)
+  device_slice.context().copy(Queue::kOut, pinned, on_device, bytes);
+  device_slice.make_coder(slice.compression)
       .decode(Queue::kOut, sums, slice.reduction.finish, slice.reduction.dtype);
 }
 
 }  // namespace
 
-Task run_staged(Passage& passage, Collective collective) {
+Task run_staged(DeviceSlice& device_slice, Collective collective) {
   const bool is_broadcast = collective.kind == Collective::kBroadcast;
-  const bool is_root = passage.exchange().fabric().placement.rank() == collective.root;
+  const bool is_root = device_slice.exchange().fabric().placement.rank() == collective.root;
   Collective pinned = collective;
-  pinned.inputs = mirror(passage, collective.inputs);
+  pinned.inputs = mirror(device_slice, collective.inputs);
   pinned.outputs = is_broadcast || collective.kind == Collective::kAllreduce
                        ? pinned.inputs
-                       : mirror(passage, collective.outputs);
+                       : mirror(device_slice, collective.outputs);
   if (!is_broadcast || is_root) {
-    copy_regions(passage.context(), Queue::kIn, collective.inputs, pinned.inputs);
+    copy_regions(device_slice.context(), Queue::kIn, collective.inputs, pinned.inputs);
   }
-  co_await passage.catch_up(Queue::kIn);
-  Task on_host = run_on_host(passage.exchange(), pinned);
+  co_await device_slice.catch_up(Queue::kIn);
+  Task on_host = run_on_host(device_slice.exchange(), pinned);
   co_await on_host;
-  copy_regions(passage.context(), Queue::kOut, pinned.outputs, collective.outputs);
+  copy_regions(device_slice.context(), Queue::kOut, pinned.outputs, collective.outputs);
 }
 
-Task run_staged(Passage& passage, CodedSlice slice) {
+Task run_staged(DeviceSlice& device_slice, CodedSlice slice) {
   std::deque<ArrivedBlocks> encoders(slice.runs.size());
   for (std::size_t i = 0; i < slice.runs.size(); ++i) {
     if (slice.sources[i]->gradient.data != nullptr) slice.runs[i].encoder = &encoders[i];
   }
-  const Topology& placement = passage.exchange().fabric().placement;
+  const Topology& placement = device_slice.exchange().fabric().placement;
   std::vector<Encoding> encodings;
   std::vector<std::size_t> origins;
   for (const auto& part : cut_into_parts(slice.runs, coded_parts(placement, slice.typical_bytes),
@@ -157,8 +157,8 @@ Task run_staged(Passage& passage, CodedSlice slice) {
       origins.push_back(run.origin);
     }
   }
-  StagedBlocks blocks(passage.context(), slice.compression, std::move(encodings));
-  co_await passage.exchange().until([&] { return blocks.advance(); });
+  StagedBlocks blocks(device_slice.context(), slice.compression, std::move(encodings));
+  co_await device_slice.exchange().until([&] { return blocks.advance(); });
   for (std::size_t i = 0; i < origins.size(); ++i) {
     encoders[origins[i]].add(blocks.runs()[i].range.offset, blocks.block(i));
   }
@@ -166,9 +166,10 @@ Task run_staged(Passage& passage, CodedSlice slice) {
   std::vector<UploadingCodec::Kept> kept;
   const UploadingCodec codec(*slice.reduction.codec, kept);
   const CodedReduction reduction{&codec, slice.reduction.dtype, slice.reduction.finish};
-  Task on_host = allreduce_coded(passage.exchange(), reduction, slice.runs, slice.typical_bytes);
+  Task on_host =
+      allreduce_coded(device_slice.exchange(), reduction, slice.runs, slice.typical_bytes);
   co_await on_host;
-  decode_on_device(passage, slice, kept);
+  decode_on_device(device_slice, slice, kept);
 }
 
 }  // namespace gradwire::gpu

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "collectives/algorithms/collective.hpp"
-#include "collectives/device/passage.hpp"
+#include "collectives/device/device_slice.hpp"
 
 namespace gradwire::gpu {
 
-Task run_staged(Passage& passage, Collective collective);
+Task run_staged(DeviceSlice& device_slice, Collective collective);
 
 /// The GPU encodes and decodes. Sums that are sent on are made on the host, in the codec's form.
-Task run_staged(Passage& passage, CodedSlice slice);
+Task run_staged(DeviceSlice& device_slice, CodedSlice slice);
 
 }  // namespace gradwire::gpu

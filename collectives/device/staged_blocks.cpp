@@ -27,7 +27,7 @@ void StagedBlocks::launch_wave() {
   std::size_t bytes = 0;
   for (std::size_t elements = 0; wave.end < runs_.size() && elements < kWaveElements; ++wave.end) {
     elements += runs_[wave.end].range.count;
-    bytes += wave.coder.slot_bytes_for(runs_[wave.end].range.count);
+    bytes += wave.coder.frame_bytes_for(runs_[wave.end].range.count);
   }
   wave.on_device = context_.take(Space::kDevice, bytes);
   wave.pinned = context_.take(Space::kPinned, bytes);
@@ -36,11 +36,11 @@ void StagedBlocks::launch_wave() {
   std::vector<CopyBlock> copies;
   std::size_t offset = 0;
   for (Encoding& run : runs) {
-    const std::size_t slot = wave.coder.slot_bytes_for(run.range.count);
-    run.slot = wave.on_device.get() + offset;
-    copies.push_back({run.slot + kSlotLeadBytes, wave.pinned.get() + offset + kSlotLeadBytes,
-                      run.range.count, slot - kSlotLeadBytes});
-    offset += slot;
+    const std::size_t frame = wave.coder.frame_bytes_for(run.range.count);
+    run.frame = wave.on_device.get() + offset;
+    copies.push_back({run.frame + kFrameLeadBytes, wave.pinned.get() + offset + kFrameLeadBytes,
+                      run.range.count, frame - kFrameLeadBytes});
+    offset += frame;
   }
   wave.coder.encode(Queue::kIn, runs);
   if (wave.coder.has_fixed_lengths()) {
@@ -55,7 +55,7 @@ void StagedBlocks::collect(const Wave& wave) {
   while (blocks_.size() < wave.end) {
     const Encoding& run = runs_[blocks_.size()];
     const std::byte* const block =
-        wave.pinned.get() + (run.slot - wave.on_device.get()) + kSlotLeadBytes;
+        wave.pinned.get() + (run.frame - wave.on_device.get()) + kFrameLeadBytes;
     blocks_.emplace_back(block, block + block_bytes(header_of(block), run.range.count));
   }
 }

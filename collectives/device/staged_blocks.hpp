@@ -10,7 +10,7 @@ namespace gradwire::gpu {
 
 class StagedBlocks {
  public:
-  /// The runs need no slots. Their sources outlive this.
+  /// The runs need no frames. Their sources outlive this.
   StagedBlocks(Context& context, const Compression& compression, std::vector<Encoding> runs);
 
   /// Moves on without blocking, and returns whether every block has arrived.

@@ -10,15 +10,15 @@ namespace gradwire::gpu {
 namespace {
 
 /// The blocks of one part, from one rank or concluded.
-struct Parcel {
-  std::byte* slots = nullptr;
+struct EncodedChunk {
+  std::byte* frames = nullptr;
   /// In pinned memory, where lengths vary.
   std::span<std::uint64_t> lengths;
-  /// Where each slot begins, and where the last ends.
+  /// Where each frame begins, and where the last ends.
   const std::vector<std::size_t>* offsets = nullptr;
 
   [[nodiscard]] std::size_t runs() const { return offsets->size() - 1; }
-  [[nodiscard]] std::byte* slot(std::size_t run) const { return slots + (*offsets)[run]; }
+  [[nodiscard]] std::byte* frame(std::size_t run) const { return frames + (*offsets)[run]; }
   [[nodiscard]] std::size_t room(std::size_t run) const {
     return (*offsets)[run + 1] - (*offsets)[run];
   }
@@ -29,12 +29,12 @@ struct Parcel {
 
 class CodedExchange {
  public:
-  CodedExchange(Passage& passage, const CodedSlice& slice)
-      : passage_(passage),
+  CodedExchange(DeviceSlice& device_slice, const CodedSlice& slice)
+      : device_slice_(device_slice),
         slice_(slice),
-        coder_(passage.make_coder(slice.compression)),
-        me_(static_cast<std::size_t>(passage.exchange().fabric().placement.rank())),
-        size_(passage.exchange().fabric().job_ranks.size()),
+        coder_(device_slice.make_coder(slice.compression)),
+        me_(static_cast<std::size_t>(device_slice.exchange().fabric().placement.rank())),
+        size_(device_slice.exchange().fabric().job_ranks.size()),
         // Two ranks swap the slice whole: that takes one hop, and no more bytes.
         parts_(cut_into_parts(slice.runs, size_ <= 2 ? 1 : static_cast<int>(size_),
                               slice.reduction.dtype)) {
@@ -45,20 +45,20 @@ class CodedExchange {
   }
 
   Task run() {
-    Context& context = passage_.context();
+    Context& context = device_slice_.context();
     const bool one_hop = parts_.size() == 1;
     const std::size_t own = one_hop ? 0 : me_;
     // Every rank's blocks of this rank's part lie side by side, its own among them.
-    const std::vector<Parcel> incoming = make_parcels(std::vector(size_, &rank_layouts_[own]));
-    std::vector<Parcel> outgoing =
-        one_hop ? std::vector(size_, incoming[me_]) : make_parcels(addresses_of(rank_layouts_));
+    const std::vector<EncodedChunk> incoming = make_chunks(std::vector(size_, &rank_layouts_[own]));
+    std::vector<EncodedChunk> outgoing =
+        one_hop ? std::vector(size_, incoming[me_]) : make_chunks(addresses_of(rank_layouts_));
     outgoing[me_] = incoming[me_];
     encode(outgoing);
     const Event encoded = context.mark(Queue::kIn);
 
-    co_await passage_.link().take_turn(passage_.exchange());
+    co_await device_slice_.link().take_turn(device_slice_.exchange());
     if (!coder_.has_fixed_lengths()) {
-      co_await passage_.exchange().until([&] { return context.has_happened(encoded); });
+      co_await device_slice_.exchange().until([&] { return context.has_happened(encoded); });
     }
     count_compression(outgoing);
     context.backend().wait(context.stream(Queue::kWire), encoded.get());
@@ -66,10 +66,10 @@ class CodedExchange {
 
     std::vector<Summing> results = sums_of(own, incoming[0], size_);
     if (!one_hop) {
-      const std::vector<Parcel> concluded = make_parcels(addresses_of(sum_layouts_));
+      const std::vector<EncodedChunk> concluded = make_chunks(addresses_of(sum_layouts_));
       conclude(std::move(results), concluded[me_]);
-      if (!coder_.has_fixed_lengths()) co_await passage_.catch_up(Queue::kWire);
-      const std::vector<Parcel> to_all(size_, concluded[me_]);
+      if (!coder_.has_fixed_lengths()) co_await device_slice_.catch_up(Queue::kWire);
+      const std::vector<EncodedChunk> to_all(size_, concluded[me_]);
       co_await swap(to_all, concluded, Phase::kFromOwner);
       results = {};
       for (std::size_t part = 0; part < size_; ++part) {
@@ -77,7 +77,7 @@ class CodedExchange {
       }
     }
     context.order(Queue::kWire, Queue::kOut);
-    passage_.link().end_turn();
+    device_slice_.link().end_turn();
     std::erase_if(results, [](const Summing& sum) { return sum.to == nullptr; });
     coder_.decode(Queue::kOut, results, slice_.reduction.finish, slice_.reduction.dtype);
   }
@@ -88,7 +88,7 @@ class CodedExchange {
   [[nodiscard]] Layout lay_out(const std::vector<CodedRun>& part, int ranks) const {
     Layout offsets{0};
     for (const CodedRun& run : part) {
-      offsets.push_back(offsets.back() + coder_.slot_bytes_for(run.range.count, ranks));
+      offsets.push_back(offsets.back() + coder_.frame_bytes_for(run.range.count, ranks));
     }
     return offsets;
   }
@@ -100,40 +100,40 @@ class CodedExchange {
     return addresses;
   }
 
-  std::vector<Parcel> make_parcels(const std::vector<Layout*>& layouts) {
+  std::vector<EncodedChunk> make_chunks(const std::vector<Layout*>& layouts) {
     std::size_t bytes = 0;
     std::size_t runs = 0;
     for (const Layout* layout : layouts) {
       bytes += layout->back();
       runs += layout->size() - 1;
     }
-    std::byte* slots = passage_.scratch(Space::kDevice, bytes);
+    std::byte* frames = device_slice_.scratch(Space::kDevice, bytes);
     auto* lengths = reinterpret_cast<std::uint64_t*>(
-        passage_.scratch(Space::kPinned, runs * sizeof(std::uint64_t)));
-    std::vector<Parcel> parcels;
+        device_slice_.scratch(Space::kPinned, runs * sizeof(std::uint64_t)));
+    std::vector<EncodedChunk> chunks;
     for (const Layout* layout : layouts) {
       const std::size_t varying = coder_.has_fixed_lengths() ? 0 : layout->size() - 1;
-      parcels.push_back({slots, {lengths, varying}, layout});
-      slots += layout->back();
+      chunks.push_back({frames, {lengths, varying}, layout});
+      frames += layout->back();
       lengths += varying;
     }
-    return parcels;
+    return chunks;
   }
 
-  void encode(const std::vector<Parcel>& outgoing) {
+  void encode(const std::vector<EncodedChunk>& outgoing) {
     std::vector<Encoding> encodings;
     for (std::size_t part = 0; part < parts_.size(); ++part) {
       for (std::size_t i = 0; i < parts_[part].size(); ++i) {
         const CodedRun& run = parts_[part][i];
-        encodings.push_back({slice_.sources[run.origin], run.range, outgoing[part].slot(i),
+        encodings.push_back({slice_.sources[run.origin], run.range, outgoing[part].frame(i),
                              outgoing[part].length(i)});
       }
     }
     coder_.encode(Queue::kIn, encodings);
   }
 
-  void count_compression(const std::vector<Parcel>& outgoing) const {
-    Traffic& traffic = passage_.exchange().traffic();
+  void count_compression(const std::vector<EncodedChunk>& outgoing) const {
+    Traffic& traffic = device_slice_.exchange().traffic();
     for (std::size_t part = 0; part < parts_.size(); ++part) {
       for (std::size_t i = 0; i < parts_[part].size(); ++i) {
         if (parts_[part][i].output == nullptr) continue;
@@ -145,27 +145,27 @@ class CodedExchange {
     }
   }
 
-  /// The sums of a part, over `blocks` parcels from `first` on.
-  [[nodiscard]] std::vector<Summing> sums_of(std::size_t part, const Parcel& first,
+  /// The sums of a part, over `blocks` chunks from `first` on.
+  [[nodiscard]] std::vector<Summing> sums_of(std::size_t part, const EncodedChunk& first,
                                              std::size_t blocks) const {
     std::vector<Summing> sums;
     for (std::size_t i = 0; i < first.runs(); ++i) {
       const CodedRun& run = parts_[part][i];
-      sums.push_back({first.slot(i), first.offsets->back(), first.room(i), blocks, run.range.count,
+      sums.push_back({first.frame(i), first.offsets->back(), first.room(i), blocks, run.range.count,
                       run.output});
     }
     return sums;
   }
 
-  void conclude(std::vector<Summing> sums, const Parcel& into) {
+  void conclude(std::vector<Summing> sums, const EncodedChunk& into) {
     for (std::size_t i = 0; i < sums.size(); ++i) {
-      sums[i].to = into.slot(i);
+      sums[i].to = into.frame(i);
       sums[i].length = into.length(i);
     }
     coder_.conclude(Queue::kWire, sums, slice_.reduction.finish);
   }
 
-  static void add_calls(NcclCall::Kind kind, std::size_t rank, const Parcel& parcel,
+  static void add_calls(NcclCall::Kind kind, std::size_t rank, const EncodedChunk& chunk,
                         std::vector<NcclCall>& calls) {
     const auto add = [&](std::byte* first, std::size_t bytes) {
       calls.push_back({.kind = kind,
@@ -174,16 +174,16 @@ class CodedExchange {
                        .count = bytes,
                        .peer = static_cast<int>(rank)});
     };
-    if (parcel.lengths.empty()) return add(parcel.slots, parcel.offsets->back());
-    for (std::size_t i = 0; i < parcel.runs(); ++i) {
-      WireReader::require(parcel.lengths[i] <= parcel.room(i) - kSlotLeadBytes);
-      add(parcel.slot(i), slot_bytes(parcel.lengths[i]));
+    if (chunk.lengths.empty()) return add(chunk.frames, chunk.offsets->back());
+    for (std::size_t i = 0; i < chunk.runs(); ++i) {
+      WireReader::require(chunk.lengths[i] <= chunk.room(i) - kFrameLeadBytes);
+      add(chunk.frame(i), frame_bytes(chunk.lengths[i]));
     }
   }
 
   /// Sends to[r] to each other rank r, and receives from[r] from it.
-  Task swap(std::span<const Parcel> to, std::span<const Parcel> from, Phase phase) {
-    Exchange& exchange = passage_.exchange();
+  Task swap(std::span<const EncodedChunk> to, std::span<const EncodedChunk> from, Phase phase) {
+    Exchange& exchange = device_slice_.exchange();
     std::vector<const Incoming*> told;
     for (std::size_t rank = 0; rank < size_; ++rank) {
       const auto peer = static_cast<int>(rank);
@@ -201,10 +201,10 @@ class CodedExchange {
       add_calls(NcclCall::kSend, rank, to[rank], calls);
       add_calls(NcclCall::kReceive, rank, from[rank], calls);
     }
-    co_await passage_.link().issue(exchange, std::move(calls));
+    co_await device_slice_.link().issue(exchange, std::move(calls));
   }
 
-  Passage& passage_;
+  DeviceSlice& device_slice_;
   const CodedSlice& slice_;
   Coder& coder_;
   std::size_t me_;
@@ -216,8 +216,8 @@ class CodedExchange {
 
 }  // namespace
 
-Task run_by_nccl(Passage& passage, CodedSlice slice) {
-  CodedExchange exchange(passage, slice);
+Task run_by_nccl(DeviceSlice& device_slice, CodedSlice slice) {
+  CodedExchange exchange(device_slice, slice);
   co_await exchange.run();
 }
 

@@ -84,7 +84,7 @@ std::size_t largest_bytes(const std::vector<Region>& regions) {
   return std::ranges::max(regions, {}, &Region::bytes).bytes;
 }
 
-Plan plan_allreduce(Passage& passage, const Collective& collective) {
+Plan plan_allreduce(DeviceSlice& device_slice, const Collective& collective) {
   const WireReduction wire(collective.reduction);
   const std::vector<Region>& inputs = collective.inputs;
   const std::size_t count = wire.count_in({nullptr, total_bytes(inputs)});
@@ -94,7 +94,7 @@ Plan plan_allreduce(Passage& passage, const Collective& collective) {
     if (wire.needs_finish()) plan.unpacks = {wire.unpack(output.data, output)};
     return plan;
   }
-  std::byte* place = passage.scratch(Space::kDevice, wire.bytes_of(count));
+  std::byte* place = device_slice.scratch(Space::kDevice, wire.bytes_of(count));
   Plan plan{.calls = {wire.call(NcclCall::kAllreduce, place, place, count)}};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     plan.packs.push_back(wire.pack(inputs[i], place));
@@ -104,7 +104,7 @@ Plan plan_allreduce(Passage& passage, const Collective& collective) {
   return plan;
 }
 
-Plan plan_broadcast(Passage& passage, const Collective& collective, bool is_root) {
+Plan plan_broadcast(DeviceSlice& device_slice, const Collective& collective, bool is_root) {
   const std::vector<Region>& inputs = collective.inputs;
   NcclCall call{.kind = NcclCall::kBroadcast,
                 .from = inputs[0].data,
@@ -112,7 +112,7 @@ Plan plan_broadcast(Passage& passage, const Collective& collective, bool is_root
                 .count = total_bytes(inputs),
                 .peer = collective.root};
   if (inputs.size() == 1 && call.from != nullptr) return {.calls = {call}};
-  std::byte* place = passage.scratch(Space::kDevice, call.count);
+  std::byte* place = device_slice.scratch(Space::kDevice, call.count);
   call.from = call.to = place;
   Plan plan{.calls = {call}};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -126,9 +126,9 @@ Plan plan_broadcast(Passage& passage, const Collective& collective, bool is_root
 // NCCL wants equal shares side by side, which the pieces of a slice are not. What pads a share is
 // never read.
 
-Plan plan_allgather(Passage& passage, const Collective& collective, std::size_t me) {
+Plan plan_allgather(DeviceSlice& device_slice, const Collective& collective, std::size_t me) {
   const std::size_t share = round_up(largest_bytes(collective.outputs), sizeof(FloatQuad));
-  std::byte* const all = passage.scratch(Space::kDevice, share * collective.outputs.size());
+  std::byte* const all = device_slice.scratch(Space::kDevice, share * collective.outputs.size());
   const Region& input = collective.inputs[0];
   Plan plan{.packs = {copy_unless_null(input.data, all + me * share, input.bytes)},
             .calls = {{NcclCall::kAllgather, all + me * share, all, share}}};
@@ -139,12 +139,12 @@ Plan plan_allgather(Passage& passage, const Collective& collective, std::size_t 
   return plan;
 }
 
-Plan plan_reduce_scatter(Passage& passage, const Collective& collective, std::size_t me) {
+Plan plan_reduce_scatter(DeviceSlice& device_slice, const Collective& collective, std::size_t me) {
   const WireReduction wire(collective.reduction);
   const std::size_t count =
       round_up(wire.count_in({nullptr, largest_bytes(collective.inputs)}), kQuad);
   const std::size_t share = wire.bytes_of(count);
-  std::byte* const all = passage.scratch(Space::kDevice, share * collective.inputs.size());
+  std::byte* const all = device_slice.scratch(Space::kDevice, share * collective.inputs.size());
   Plan plan{.calls = {wire.call(NcclCall::kReduceScatter, all, all + me * share, count)},
             .unpacks = {wire.unpack(all + me * share, collective.outputs[0])}};
   for (const Region& input : collective.inputs) {
@@ -171,35 +171,35 @@ Plan plan_alltoall(const Collective& collective, std::size_t me) {
   return plan;
 }
 
-Plan plan_for(Passage& passage, const Collective& collective) {
-  const int rank = passage.exchange().fabric().placement.rank();
+Plan plan_for(DeviceSlice& device_slice, const Collective& collective) {
+  const int rank = device_slice.exchange().fabric().placement.rank();
   const auto me = static_cast<std::size_t>(rank);
   switch (collective.kind) {
     case Collective::kBroadcast:
-      return plan_broadcast(passage, collective, rank == collective.root);
+      return plan_broadcast(device_slice, collective, rank == collective.root);
     case Collective::kAllgather:
-      return plan_allgather(passage, collective, me);
+      return plan_allgather(device_slice, collective, me);
     case Collective::kReduceScatter:
-      return plan_reduce_scatter(passage, collective, me);
+      return plan_reduce_scatter(device_slice, collective, me);
     case Collective::kAlltoall:
       return plan_alltoall(collective, me);
     default:
-      return plan_allreduce(passage, collective);
+      return plan_allreduce(device_slice, collective);
   }
 }
 
 }  // namespace
 
-Task run_by_nccl(Passage& passage, Collective collective) {
-  Context& context = passage.context();
-  Link& link = passage.link();
-  Plan plan = plan_for(passage, collective);
+Task run_by_nccl(DeviceSlice& device_slice, Collective collective) {
+  Context& context = device_slice.context();
+  Link& link = device_slice.link();
+  Plan plan = plan_for(device_slice, collective);
   launch_all(context, Queue::kIn, plan.packs);
   const Event packed = context.mark(Queue::kIn);
 
-  co_await link.take_turn(passage.exchange());
+  co_await link.take_turn(device_slice.exchange());
   context.backend().wait(context.stream(Queue::kWire), packed.get());
-  co_await link.issue(passage.exchange(), std::move(plan.calls));
+  co_await link.issue(device_slice.exchange(), std::move(plan.calls));
   context.order(Queue::kWire, Queue::kOut);
   link.end_turn();
   launch_all(context, Queue::kOut, plan.unpacks);

@@ -95,7 +95,7 @@ class Runtime : public Group {
  private:
   explicit Runtime(const std::shared_ptr<Driver>& driver);
 
-  /// Collective over the job: gives `group` its lane, with a shared window if it can have one.
+  /// Collective over the job: gives `group` its lane, with a shared ring if it can have one.
   void open(Group& group);
   /// Collective over the job: every rank's `text`.
   std::vector<std::string> gather_text(const std::string& name, const std::string& text);

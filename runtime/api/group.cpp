@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/api/requests.hpp"
+#include "runtime/api/operations.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/lane/lane.hpp"
 
@@ -45,53 +45,53 @@ Handle Group::submit(std::shared_ptr<Operation> operation, bool will_wait) {
 }
 
 Handle Group::allreduce_async(TensorView input, ReduceOptions options) {
-  return submit(request_allreduce(std::move(input), std::move(options)), false);
+  return submit(make_allreduce(std::move(input), std::move(options)), false);
 }
 
 TensorView Group::allreduce(TensorView input, ReduceOptions options) {
-  return submit(request_allreduce(std::move(input), std::move(options)), true).wait();
+  return submit(make_allreduce(std::move(input), std::move(options)), true).wait();
 }
 
 Handle Group::broadcast_async(TensorView input, int root, OpOptions options) {
-  return submit(request_broadcast(std::move(input), root, size(), std::move(options)), false);
+  return submit(make_broadcast(std::move(input), root, size(), std::move(options)), false);
 }
 
 TensorView Group::broadcast(TensorView input, int root, OpOptions options) {
-  return submit(request_broadcast(std::move(input), root, size(), std::move(options)), true).wait();
+  return submit(make_broadcast(std::move(input), root, size(), std::move(options)), true).wait();
 }
 
 Handle Group::allgather_async(TensorView input, OpOptions options) {
-  return submit(request_allgather(std::move(input), std::move(options)), false);
+  return submit(make_allgather(std::move(input), std::move(options)), false);
 }
 
 TensorView Group::allgather(TensorView input, OpOptions options) {
-  return submit(request_allgather(std::move(input), std::move(options)), true).wait();
+  return submit(make_allgather(std::move(input), std::move(options)), true).wait();
 }
 
 Handle Group::reduce_scatter_async(TensorView input, ReduceOptions options) {
-  return submit(request_reduce_scatter(std::move(input), rank_, size(), std::move(options)), false);
+  return submit(make_reduce_scatter(std::move(input), rank_, size(), std::move(options)), false);
 }
 
 TensorView Group::reduce_scatter(TensorView input, ReduceOptions options) {
-  Request request = request_reduce_scatter(std::move(input), rank_, size(), std::move(options));
-  return submit(std::move(request), true).wait();
+  OperationPtr operation = make_reduce_scatter(std::move(input), rank_, size(), std::move(options));
+  return submit(std::move(operation), true).wait();
 }
 
 Handle Group::alltoall_async(TensorView input, std::vector<std::int64_t> splits,
                              OpOptions options) {
-  return submit(request_alltoall(std::move(input), std::move(splits), size(), std::move(options)),
+  return submit(make_alltoall(std::move(input), std::move(splits), size(), std::move(options)),
                 false);
 }
 
 TensorView Group::alltoall(TensorView input, std::vector<std::int64_t> splits, OpOptions options) {
-  Request request =
-      request_alltoall(std::move(input), std::move(splits), size(), std::move(options));
-  return submit(std::move(request), true).wait();
+  OperationPtr operation =
+      make_alltoall(std::move(input), std::move(splits), size(), std::move(options));
+  return submit(std::move(operation), true).wait();
 }
 
-Handle Group::barrier_async() { return submit(request_barrier(), false); }
+Handle Group::barrier_async() { return submit(make_barrier(), false); }
 
-void Group::barrier() { submit(request_barrier(), true).wait(); }
+void Group::barrier() { submit(make_barrier(), true).wait(); }
 
 int Group::join() {
   driver_->require_running();

@@ -129,10 +129,10 @@ void Runtime::open(Group& group) {
   const int neighbours = wanted ? static_cast<int>(placement->neighbours().size()) : 1;
   if (neighbours > 1) {
     segment.emplace(connection.segment_prefix + std::to_string(group.channel_),
-                    HostWindow::mapping_bytes(neighbours, ring_bytes));
+                    SharedRing::mapping_bytes(neighbours, ring_bytes));
   }
 
-  // Once this returns, every member has opened its lane and attached its window, or failed to.
+  // Once this returns, every member has opened its lane and attached its ring, or failed to.
   const auto problems = gather_text("gradwire.open_group", segment ? segment->problem() : "");
   const auto problem = std::find_if(problems.begin(), problems.end(),
                                     [](const std::string& text) { return !text.empty(); });
@@ -148,10 +148,10 @@ void Runtime::open(Group& group) {
   } else if (wanted) {
     driver_->with_coordinator([&](Coordinator&) {
       fit_slices_to_ring(group.lane_->rules(), *placement, connection.settings.pace, ring_bytes);
-      group.lane_->fabric().windows_in_use = true;
+      group.lane_->fabric().rings_in_use = true;
       if (!segment) return;
-      group.lane_->fabric().window.emplace(segment->mapping(), neighbours,
-                                           placement->index_of(group.rank_), ring_bytes);
+      group.lane_->fabric().ring.emplace(segment->mapping(), neighbours,
+                                         placement->index_of(group.rank_), ring_bytes);
     });
   }
   if (&group == this) shared_memory_status_ = std::move(status);
@@ -193,7 +193,7 @@ void Runtime::remove_group(const Group& group) {
     driver_->close(group.channel_);
     driver_->with_coordinator([&](Coordinator&) {
       group.lane_->residuals().clear();
-      group.lane_->fabric().window.reset();
+      group.lane_->fabric().ring.reset();
       group.lane_->fabric().pool = {};
     });
   }

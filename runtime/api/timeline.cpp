@@ -31,7 +31,7 @@ void Runtime::start_timeline(const std::string& path) {
 }
 
 void Runtime::stop_timeline() {
-  // Meeting first puts the wait for a late rank under the timeout.
+  // A barrier first puts the wait for a late rank under the timeout.
   gather_text("gradwire.stop_timeline", {});
   driver_->close(timeline_channel_);
 }

@@ -27,7 +27,7 @@ Executor::Executor(ServiceHost& host, Fabric& fabric, WorkPlace& place, OnEnd on
 
 void Executor::fill(Ballot& ballot, int steps) {
   // A ballot queues behind the slices in flight at each hop. This much slack keeps the link busy
-  // meanwhile; more would only put slices ahead of whatever the round brings. Beyond two hops it is
+  // meanwhile; more would only put slices ahead of whatever the vote brings. Beyond two hops it is
   // quicker to let the queues drain, after which a hop takes only its latency.
   const std::size_t window_slices = divide_up(pacer_.window_bytes(), pacer_.slice_bytes());
   ballot.position =
@@ -37,18 +37,18 @@ void Executor::fill(Ballot& ballot, int steps) {
   if (place_.link.uses_nccl()) ballot.nccl_slice_bytes = nccl_pacer_.slice_bytes();
 }
 
-void Executor::admit(const Ballot& merged, std::vector<Agreement>&& agreed) {
+void Executor::admit(const Ballot& merged, std::vector<AgreedOperation>&& operations) {
   if (idle()) last_progress_ = host_.now();
   std::optional<SliceLimits> nccl_limits;
   if (merged.nccl_slice_bytes > 0) nccl_limits = pacer_.limits(merged.nccl_slice_bytes);
-  std::vector<Job> jobs;
-  jobs.reserve(agreed.size());
-  for (Agreement& agreement : agreed) {
-    const JobId id = jobs_++;
-    const auto placed = works_.try_emplace(id, std::move(agreement), place_, nccl_limits);
-    jobs.push_back(placed.first->second.job(id));
+  std::vector<QueuedOperation> batch;
+  batch.reserve(operations.size());
+  for (AgreedOperation& agreed : operations) {
+    const OperationId id = jobs_++;
+    const auto placed = works_.try_emplace(id, std::move(agreed), place_, nccl_limits);
+    batch.push_back(placed.first->second.queued(id));
   }
-  schedule_.admit(merged.position, std::move(jobs), pacer_.limits(merged.slice_bytes));
+  schedule_.admit(merged.position, std::move(batch), pacer_.limits(merged.slice_bytes));
 }
 
 bool Executor::has_room(bool is_hurried) const {
@@ -62,7 +62,7 @@ bool Executor::has_room(bool is_hurried) const {
 }
 
 void Executor::enter_window(const Slice& slice) {
-  const Work& work = works_.at(slice.pieces.front().job);
+  const Work& work = works_.at(slice.segments.front().operation);
   if (work.is_on_device()) ++device_slices_in_flight_;
   if (work.is_cut_for_nccl()) {
     ++nccl_slices_in_flight_;
@@ -75,13 +75,13 @@ void Executor::enter_window(const Slice& slice) {
 
 void Executor::leave_window(const InFlight& ended, std::size_t link_bytes) {
   const Slice& slice = ended.slice;
-  const Work& work = works_.at(slice.pieces.front().job);
+  const Work& work = works_.at(slice.segments.front().operation);
   if (work.is_on_device()) --device_slices_in_flight_;
   if (work.is_cut_for_nccl()) {
     --nccl_slices_in_flight_;
     nccl_bytes_in_flight_ -= slice.bytes;
     // The time of a slice that waited for its tensor to be computed says nothing of the link.
-    const auto& last = works_.at(slice.pieces.back().job).operation();
+    const auto& last = works_.at(slice.segments.back().operation).operation();
     const bool waited = last && last->readiness;
     return nccl_pacer_.on_finish(ended.issued_at, host_.now(), waited ? 0 : slice.bytes);
   }
@@ -116,21 +116,21 @@ void Executor::issue() {
   const Timeline* timeline = host_.timeline();
   next.encoded_at = next.issued_at = timeline != nullptr ? timeline->now() : host_.now();
   next.range.enter("slice", {});
-  pieces_.clear();
-  for (const Piece& piece : next.slice.pieces) {
-    pieces_.push_back({&works_.at(piece.job), piece.offset, piece.units});
+  segments_.clear();
+  for (const Segment& segment : next.slice.segments) {
+    segments_.push_back({&works_.at(segment.operation), segment.offset, segment.units});
   }
-  if (on_issue_) on_issue_(pieces_);
+  if (on_issue_) on_issue_(segments_);
   ProfilerRange encoding;
-  const std::shared_ptr<Operation>& first = pieces_.front().work->operation();
+  const std::shared_ptr<Operation>& first = segments_.front().work->operation();
   if (first && first->descriptor.compression.enabled()) encoding.enter("encoding", {});
-  next.exchange.start(Work::task(next.exchange, pieces_, next.slice.bytes));
+  next.exchange.start(Work::task(next.exchange, segments_, next.slice.bytes));
   encoding.end();
   // A task encodes all of this rank's values before it first waits.
   if (timeline != nullptr && next.exchange.traffic().bytes_before_compression > 0) {
     next.encoded_at = timeline->now();
   }
-  for (const auto& [work, offset, units] : pieces_) {
+  for (const auto& [work, offset, units] : segments_) {
     if (offset > 0 || !work->operation()) continue;
     work->operation()->issued_at = next.issued_at;
     work->operation()->encoded_at = next.encoded_at;
@@ -141,11 +141,11 @@ void Executor::issue() {
 
 void Executor::trace(Timeline& timeline, InFlight& ended) const {
   const Traffic& traffic = ended.exchange.traffic();
-  const std::vector<Piece>& pieces = ended.slice.pieces;
-  const auto& first = works_.at(pieces.front().job).operation();
+  const std::vector<Segment>& segments = ended.slice.segments;
+  const auto& first = works_.at(segments.front().operation).operation();
   std::string detail = std::to_string(traffic.sent_bytes) + " bytes sent";
   if (first) detail += " of " + quote_name(first->name);
-  if (pieces.size() > 1) detail += " and " + std::to_string(pieces.size() - 1) + " more";
+  if (segments.size() > 1) detail += " and " + std::to_string(segments.size() - 1) + " more";
   if (traffic.bytes_before_compression == 0)
     return timeline.record("slice", detail, ended.issued_at);
   timeline.record("slice", detail, ended.issued_at,
@@ -166,24 +166,24 @@ void Executor::retire(std::unique_ptr<InFlight>& place) {
   stats.bytes_before_compression += traffic.bytes_before_compression;
   stats.bytes_after_compression += traffic.bytes_after_compression;
 
-  for (const Piece& piece : ended->slice.pieces) {
-    const auto found = works_.find(piece.job);
+  for (const Segment& segment : ended->slice.segments) {
+    const auto found = works_.find(segment.operation);
     Work& work = found->second;
-    if (!work.complete(piece.units)) continue;
+    if (!work.complete(segment.units)) continue;
     if (work.operation()) on_end_(*work.operation(), work.deliver());
     works_.erase(found);
   }
 }
 
-Attention Executor::attention() const {
+PollHint Executor::poll_hint() const {
   if (idle()) return {};
-  if (device_slices_in_flight_ > 0) return {Attention::kWaiting, kNapOnDevice};
+  if (device_slices_in_flight_ > 0) return {PollHint::kWaiting, kNapOnDevice};
   // A tensor that has the link to itself needs only that the link stay full, not prompt handling.
   // With more than two ranks a slice takes two hops, and long naps at both would let it run dry.
   const bool alone = works_.size() == 1 && schedule_.ready() && fabric_.placement.size() <= 2;
   const Duration nap = pacer_.nap(bytes_in_flight_) * (alone ? 3 : 1);
-  if (nap > Duration{}) return {Attention::kStreaming, nap};
-  return {Attention::kWaiting};
+  if (nap > Duration{}) return {PollHint::kStreaming, nap};
+  return {PollHint::kWaiting};
 }
 
 std::optional<TimePoint> Executor::waiting_since() const {

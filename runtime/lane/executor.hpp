@@ -25,9 +25,9 @@ class Executor {
 
   Executor(ServiceHost& host, Fabric& fabric, WorkPlace& place, OnEnd on_end);
 
-  /// Writes this rank's promise and slice size into a ballot for a round of `steps` hops.
+  /// Writes this rank's promise and slice size into a ballot for a vote of `steps` hops.
   void fill(Ballot& ballot, int steps);
-  void admit(const Ballot& merged, std::vector<Agreement>&& agreed);
+  void admit(const Ballot& merged, std::vector<AgreedOperation>&& operations);
 
   /// Shows each slice to `on_issue` from now on, so that the ranks' orders can be compared.
   void watch(OnIssue on_issue) { on_issue_ = std::move(on_issue); }
@@ -38,7 +38,7 @@ class Executor {
   [[nodiscard]] bool is_on_last_slice() const {
     return in_flight_.size() == 1 && !schedule_.ready();
   }
-  [[nodiscard]] Attention attention() const;
+  [[nodiscard]] PollHint poll_hint() const;
 
   /// When a slice last moved, if any is unfinished.
   [[nodiscard]] std::optional<TimePoint> waiting_since() const;
@@ -72,8 +72,8 @@ class Executor {
   SliceOrder schedule_;
   Pacer pacer_;
   DevicePacer nccl_pacer_;
-  std::unordered_map<JobId, Work> works_;
-  JobId jobs_ = 0;
+  std::unordered_map<OperationId, Work> works_;
+  OperationId jobs_ = 0;
   /// From the oldest slice in flight on. Those that have ended out of turn are null.
   std::deque<std::unique_ptr<InFlight>> in_flight_;
   /// A staged slice counts half, because it spends about half its life on the GPU and the bus.
@@ -83,7 +83,7 @@ class Executor {
   std::size_t nccl_slices_in_flight_ = 0;
   std::size_t device_slices_in_flight_ = 0;
   TimePoint last_progress_{};
-  std::vector<WorkPiece> pieces_;
+  std::vector<WorkPiece> segments_;
 };
 
 }  // namespace gradwire

@@ -14,12 +14,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A rank with nothing pending could only vote no. Holding its answer back for a moment lets its
-// next tensor ride on the round that a quicker rank has already started.
+// A rank with nothing pending could only say no. Keeping its answer back for a moment lets its
+// next tensor ride on the vote that a quicker rank has already started.
 constexpr Duration kIdleAnswerDelay = 2ms;
-// A rank that has left starts a round this often, so that a peer which stops is noticed.
+// A rank that has left starts a vote this often, so that a peer which stops is noticed.
 constexpr Duration kHeartbeat = 250ms;
-constexpr Duration kNapInRound = 400us;
+constexpr Duration kNapInVote = 400us;
 constexpr std::size_t kMaxLinesInReport = 12;
 
 }  // namespace
@@ -32,7 +32,7 @@ Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
       place_{static_cast<std::size_t>(fabric_->placement.rank()), fabric_->job_ranks.size(),
              host.gpu(), *link_},
       negotiator_(fabric_->job_ranks, fabric_->placement.rank()),
-      rounds_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
+      voting_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
       stragglers_(fabric_->job_ranks, fabric_->placement.rank()),
       executor_(host, *fabric_, place_,
                 [this](Operation& operation, std::exception_ptr error) {
@@ -140,7 +140,7 @@ bool Lane::finished() const { return everyone_left_ && executor_.idle(); }
 void Lane::on_message(int source, ConstBytes body) {
   WireReader reader(body);
   const auto mark = reader.fixed<std::uint8_t>();
-  if (mark == Rounds::kMark) return rounds_.on_message(reader.rest());
+  if (mark == Voting::kMark) return voting_.on_message(reader.rest());
   WireReader::require(mark == ResidualCollector::kMark);
   collector_.on_message(source, reader.rest());
 }
@@ -149,30 +149,30 @@ bool Lane::is_busy() const {
   return negotiator_.is_waiting() || !executor_.idle() || join_ || leaving_;
 }
 
-bool Lane::wants_round() const {
-  if (rounds_.active_since() || everyone_left_) return false;
+bool Lane::wants_vote() const {
+  if (voting_.active_since() || everyone_left_) return false;
   if (negotiator_.has_news()) return true;
-  if (const auto called = rounds_.called_since()) {
+  if (const auto called = voting_.called_since()) {
     return is_busy() || host_.now() - *called >= kIdleAnswerDelay;
   }
-  return leaving_ && host_.now() - last_round_ >= kHeartbeat;
+  return leaving_ && host_.now() - last_vote_ >= kHeartbeat;
 }
 
 bool Lane::step() {
   bool progressed = !arrivals_.empty() && negotiate_arrivals();
   // A peer that calls may only be a moment ahead. If this rank's last slice ends now, it can hold
-  // its answer for its own next tensor, and save the round.
-  if (rounds_.called_since() && executor_.is_on_last_slice()) progressed |= executor_.step();
-  if (wants_round()) {
+  // its answer for its own next tensor, and save the vote.
+  if (voting_.called_since() && executor_.is_on_last_slice()) progressed |= executor_.step();
+  if (wants_vote()) {
     Ballot ballot = negotiator_.take_ballot();
-    executor_.fill(ballot, rounds_.steps());
+    executor_.fill(ballot, voting_.steps());
     stragglers_.fill(ballot);
-    rounds_.enter(std::move(ballot));
-    round_began_ = host_.now();
+    voting_.enter(std::move(ballot));
+    vote_began_ = host_.now();
     progressed = true;
   }
-  if (const auto merged = rounds_.advance()) {
-    conclude_round(*merged);
+  if (const auto merged = voting_.advance()) {
+    conclude_vote(*merged);
     progressed = true;
   }
   progressed |= !executor_.idle() && executor_.step(arrivals_.has_hurried_slices());
@@ -181,26 +181,26 @@ bool Lane::step() {
   return progressed;
 }
 
-void Lane::conclude_round(const Ballot& merged) {
-  last_round_ = host_.now();
+void Lane::conclude_vote(const Ballot& merged) {
+  last_vote_ = host_.now();
   Verdicts verdicts = negotiator_.apply(merged);
   // Running out of data sooner than the others is no stall while they are still training.
   if (!verdicts.agreed.empty()) joined_at_ = host_.now();
-  for (const Agreement& agreement : verdicts.agreed) {
-    if (!agreement.operation) continue;
-    agreement.operation->negotiating_at = round_began_;
-    agreement.operation->agreed_at = host_.now();
-    agreement.operation->stage.enter("queued", agreement.operation->name);
+  for (const AgreedOperation& agreed : verdicts.agreed) {
+    if (!agreed.operation) continue;
+    agreed.operation->negotiating_at = vote_began_;
+    agreed.operation->agreed_at = host_.now();
+    agreed.operation->stage.enter("queued", agreed.operation->name);
   }
   stragglers_.conclude(merged, verdicts.agreed, host_.now(), host_.stats());
-  for (const Refusal& refusal : verdicts.refused) end(*refusal.operation, refusal.error);
+  for (const RefusedOperation& refused : verdicts.refused) end(*refused.operation, refused.error);
   try {
     executor_.admit(merged, std::vector(verdicts.agreed));
   } catch (...) {
     // Allocating a result can fail, and the operations that are left are then nowhere else. None
     // has been issued, so they can end ahead of the job.
-    for (const Agreement& agreement : verdicts.agreed) {
-      if (agreement.operation) end(*agreement.operation, std::current_exception());
+    for (const AgreedOperation& agreed : verdicts.agreed) {
+      if (agreed.operation) end(*agreed.operation, std::current_exception());
     }
     throw;
   }
@@ -213,22 +213,22 @@ void Lane::conclude_round(const Ballot& merged) {
   everyone_left_ = negotiator_.left().count() == fabric_->placement.size();
 }
 
-Attention Lane::attention() const {
-  Attention attention = executor_.attention();
-  if (rounds_.active_since() && attention.mode == Attention::kStreaming) {
-    attention.nap = std::min(attention.nap, kNapInRound);
+PollHint Lane::poll_hint() const {
+  PollHint poll_hint = executor_.poll_hint();
+  if (voting_.active_since() && poll_hint.mode == PollHint::kStreaming) {
+    poll_hint.nap = std::min(poll_hint.nap, kNapInVote);
   }
-  if (is_busy() || rounds_.active_since()) attention.merge({Attention::kWaiting});
-  if (!arrivals_.empty()) attention.merge({Attention::kWaiting, kNapOnDevice});
-  if (rounds_.called_since()) attention.merge({Attention::kIdle, kIdleAnswerDelay});
-  attention.merge(collector_.attention());
-  return attention;
+  if (is_busy() || voting_.active_since()) poll_hint.merge({PollHint::kWaiting});
+  if (!arrivals_.empty()) poll_hint.merge({PollHint::kWaiting, kNapOnDevice});
+  if (voting_.called_since()) poll_hint.merge({PollHint::kIdle, kIdleAnswerDelay});
+  poll_hint.merge(collector_.poll_hint());
+  return poll_hint;
 }
 
 std::optional<TimePoint> Lane::waiting_since() const {
   const TimePoint never = TimePoint::max();
   TimePoint oldest = std::min(
-      {negotiator_.waiting_since().value_or(never), rounds_.active_since().value_or(never),
+      {negotiator_.waiting_since().value_or(never), voting_.active_since().value_or(never),
        executor_.waiting_since().value_or(never), collector_.waiting_since().value_or(never),
        join_ ? std::max(joined_at_, host_.last_news()) : never});
   for (const auto& operation : arrivals_.waiting())

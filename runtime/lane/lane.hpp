@@ -10,8 +10,8 @@
 #include "runtime/lane/executor.hpp"
 #include "runtime/lane/pending_names.hpp"
 #include "runtime/negotiation/negotiator.hpp"
-#include "runtime/negotiation/rounds.hpp"
 #include "runtime/negotiation/straggler_watch.hpp"
+#include "runtime/negotiation/voting.hpp"
 #include "runtime/residuals/collector.hpp"
 #include "runtime/service.hpp"
 
@@ -39,7 +39,7 @@ class Lane final : public Service {
 
   void on_message(int source, ConstBytes body) override;
   bool step() override;
-  [[nodiscard]] Attention attention() const override;
+  [[nodiscard]] PollHint poll_hint() const override;
   [[nodiscard]] std::optional<TimePoint> waiting_since() const override;
   void investigate() override { negotiator_.announce_all(); }
   [[nodiscard]] std::string describe_wait() const override;
@@ -49,10 +49,10 @@ class Lane final : public Service {
 
  private:
   [[nodiscard]] bool is_busy() const;
-  [[nodiscard]] bool wants_round() const;
+  [[nodiscard]] bool wants_vote() const;
   void negotiate(const std::shared_ptr<Operation>& operation);
   bool negotiate_arrivals();
-  void conclude_round(const Ballot& merged);
+  void conclude_vote(const Ballot& merged);
   void trace(Timeline& timeline, const Operation& operation) const;
   void end(Operation& operation, std::exception_ptr error);
   void end_join(std::exception_ptr error);
@@ -65,7 +65,7 @@ class Lane final : public Service {
   PendingNames names_;
   Arrivals arrivals_;
   Negotiator negotiator_;
-  Rounds rounds_;
+  Voting voting_;
   StragglerWatch stragglers_;
   Executor executor_;
   ResidualTable residuals_;
@@ -75,8 +75,8 @@ class Lane final : public Service {
   TimePoint joined_at_{};
   bool leaving_ = false;
   bool everyone_left_ = false;
-  TimePoint round_began_{};
-  TimePoint last_round_{};
+  TimePoint vote_began_{};
+  TimePoint last_vote_{};
   std::exception_ptr failure_;
 };
 

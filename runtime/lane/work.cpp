@@ -24,8 +24,8 @@ constexpr std::size_t kBeyondCacheBytes = std::size_t{8} << 20;
 
 }  // namespace
 
-Work::Work(Agreement agreement, WorkPlace& place, std::optional<SliceLimits> nccl_limits)
-    : agreement_(std::move(agreement)),
+Work::Work(AgreedOperation agreed, WorkPlace& place, std::optional<SliceLimits> nccl_limits)
+    : agreement_(std::move(agreed)),
       descriptor_(agreement_.versions->front().descriptor),
       place_(place),
       rank_(place.rank),
@@ -112,39 +112,39 @@ std::exception_ptr Work::deliver() {
   return error_;
 }
 
-Job Work::job(JobId id) const {
-  Job job{
+QueuedOperation Work::queued(OperationId id) const {
+  QueuedOperation queued{
       .id = id, .priority = INT_MIN, .units = units_, .unit_bits = 8 * size_of(descriptor_.dtype)};
   for (const Version& version : *agreement_.versions) {
     if (agreement_.absent.empty() || !(version.ranks - agreement_.absent).empty()) {
-      job.priority = std::max(job.priority, version.descriptor.priority);
+      queued.priority = std::max(queued.priority, version.descriptor.priority);
     }
   }
-  job.limits = nccl_limits_;
+  queued.limits = nccl_limits_;
   if (input_shares_) {
-    job.unit_bits *= std::max<std::size_t>(size_ - 1, 1);
-    return job;
+    queued.unit_bits *= std::max<std::size_t>(size_ - 1, 1);
+    return queued;
   }
-  if (descriptor_.kind == OpKind::kBarrier) return job;
+  if (descriptor_.kind == OpKind::kBarrier) return queued;
 
   if (codec_) {
-    job.unit_bits = static_cast<std::uint64_t>(std::max(1.0, std::ceil(codec_->typical_bits())));
-    job.max_units = is_cut_for_nccl() ? kMaxCodedUnitsByNccl
-                                      : kMaxCodedUnitsPerRank * std::min<std::size_t>(size_, 64);
+    queued.unit_bits = static_cast<std::uint64_t>(std::max(1.0, std::ceil(codec_->typical_bits())));
+    queued.max_units = is_cut_for_nccl() ? kMaxCodedUnitsByNccl
+                                         : kMaxCodedUnitsPerRank * std::min<std::size_t>(size_, 64);
   } else if (descriptor_.kind == OpKind::kAllreduce && !is_on_device()) {
-    job.max_units = place_.rules.max_dense_slice_bytes / size_of(descriptor_.dtype);
-    job.limits = place_.rules.dense_limits;
+    queued.max_units = place_.rules.max_dense_slice_bytes / size_of(descriptor_.dtype);
+    queued.limits = place_.rules.dense_limits;
   }
   const Descriptor& d = descriptor_;
   const auto field = [](auto value, int shift) {
     return static_cast<std::uint64_t>(value) << shift;
   };
-  job.fusion_key = {
+  queued.fusion_key = {
       1 | field(is_on_device(), 1) | field(is_cut_for_nccl(), 2) | field(d.kind, 4) |
           field(d.dtype, 8) | field(d.op, 16) | field(d.compression.kind, 24) | field(d.root, 32),
       std::bit_cast<std::uint64_t>(d.prescale), std::bit_cast<std::uint64_t>(d.postscale),
       std::bit_cast<std::uint64_t>(d.compression.parameter)};
-  return job;
+  return queued;
 }
 
 Reduction Work::reduction() const {
@@ -159,14 +159,14 @@ Region Work::region(const TensorView& tensor, std::size_t offset, std::size_t co
           tensor.owner != nullptr};
 }
 
-// A piece covers the same range of every rank's share, as far as that share reaches.
+// A segment covers the same range of every rank's share, as far as that share reaches.
 std::vector<Region> Work::regions(const TensorView& tensor, const Shares& shares,
-                                  const WorkPiece& piece) const {
+                                  const WorkPiece& segment) const {
   std::vector<Region> all;
   all.reserve(size_);
   for (std::size_t rank = 0; rank < size_; ++rank) {
-    const std::size_t begin = std::min(piece.offset, shares.count(rank));
-    const std::size_t end = std::min(piece.offset + piece.units, shares.count(rank));
+    const std::size_t begin = std::min(segment.offset, shares.count(rank));
+    const std::size_t end = std::min(segment.offset + segment.units, shares.count(rank));
     all.push_back(region(tensor, shares.starts[rank] + begin, end - begin));
   }
   return all;
@@ -190,39 +190,39 @@ Encoder* Work::encoder() {
   return encoder_.get();
 }
 
-Collective Work::collective(std::span<const WorkPiece> pieces) {
-  const WorkPiece& piece = pieces.front();
-  const Work& first = *piece.work;
+Collective Work::collective(std::span<const WorkPiece> segments) {
+  const WorkPiece& segment = segments.front();
+  const Work& first = *segment.work;
   Collective made{.reduction = first.reduction(),
                   .root = first.descriptor_.root,
                   .by_library = first.place_.rules.allreduce_by_library};
   // This rank's own part of a tensor that has a share for each.
   const auto own_part = [&](const TensorView& tensor, const std::vector<Region>& shares) {
     const std::size_t count = shares[first.rank_].bytes / size_of(first.descriptor_.dtype);
-    return first.region(tensor, count > 0 ? piece.offset : 0, count);
+    return first.region(tensor, count > 0 ? segment.offset : 0, count);
   };
   switch (first.descriptor_.kind) {
     case OpKind::kReduceScatter:
       made.kind = Collective::kReduceScatter;
-      made.inputs = first.regions(first.input_, *first.input_shares_, piece);
+      made.inputs = first.regions(first.input_, *first.input_shares_, segment);
       made.outputs = {own_part(first.output_, made.inputs)};
       break;
     case OpKind::kAllgather:
       made.kind = Collective::kAllgather;
-      made.outputs = first.regions(first.output_, *first.output_shares_, piece);
+      made.outputs = first.regions(first.output_, *first.output_shares_, segment);
       made.inputs = {own_part(first.input_, made.outputs)};
       break;
     case OpKind::kAlltoall:
       made.kind = Collective::kAlltoall;
-      made.inputs = first.regions(first.input_, *first.input_shares_, piece);
-      made.outputs = first.regions(first.output_, *first.output_shares_, piece);
+      made.inputs = first.regions(first.input_, *first.input_shares_, segment);
+      made.outputs = first.regions(first.output_, *first.output_shares_, segment);
       break;
     default:  // a barrier is an allreduce of nothing: agreeing on it was the point
       if (first.descriptor_.kind == OpKind::kBroadcast) made.kind = Collective::kBroadcast;
       made.outgrows_cache = first.units_ * size_of(first.descriptor_.dtype) >= kBeyondCacheBytes;
-      made.inputs.reserve(pieces.size());
-      made.outputs.reserve(pieces.size());
-      for (const auto& [work, offset, units] : pieces) {
+      made.inputs.reserve(segments.size());
+      made.outputs.reserve(segments.size());
+      for (const auto& [work, offset, units] : segments) {
         made.inputs.push_back(work->region(work->input_, offset, units));
         made.outputs.push_back(work->region(work->output_, offset, units));
       }
@@ -230,21 +230,21 @@ Collective Work::collective(std::span<const WorkPiece> pieces) {
   return made;
 }
 
-Task Work::host_task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t bytes) {
-  const Work& first = *pieces.front().work;
-  if (!first.codec_) return run_on_host(exchange, collective(pieces));
+Task Work::host_task(Exchange& exchange, std::span<const WorkPiece> segments, std::size_t bytes) {
+  const Work& first = *segments.front().work;
+  if (!first.codec_) return run_on_host(exchange, collective(segments));
   std::vector<CodedRun> runs;
-  runs.reserve(pieces.size());
-  for (const auto& [work, offset, units] : pieces) {
+  runs.reserve(segments.size());
+  for (const auto& [work, offset, units] : segments) {
     runs.push_back(
         {work->encoder(), {offset, units}, work->region(work->output_, offset, units).data});
   }
   return allreduce_coded(exchange, first.coded_reduction(), std::move(runs), bytes);
 }
 
-Task Work::task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t slice_bytes) {
-  if (!pieces.front().work->is_on_device()) return host_task(exchange, pieces, slice_bytes);
-  return device_task(exchange, {pieces.begin(), pieces.end()}, slice_bytes);
+Task Work::task(Exchange& exchange, std::span<const WorkPiece> segments, std::size_t slice_bytes) {
+  if (!segments.front().work->is_on_device()) return host_task(exchange, segments, slice_bytes);
+  return device_task(exchange, {segments.begin(), segments.end()}, slice_bytes);
 }
 
 }  // namespace gradwire

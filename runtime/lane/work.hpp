@@ -1,4 +1,4 @@
-// An operation that the ranks have agreed on, as this rank carries it out: its job for the
+// An operation that the ranks have agreed on, as this rank carries it out: its queued for the
 // scheduler, its buffers, and the task for each of its slices.
 #pragma once
 
@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "collectives/algorithms/coded_summands.hpp"
+#include "collectives/algorithms/coded_reducer.hpp"
 #include "collectives/algorithms/collective.hpp"
 #include "collectives/device/port.hpp"
 #include "compression/codec.hpp"
@@ -33,9 +33,9 @@ struct WorkPiece {
 
 /// The same on every rank of a group.
 struct WorkRules {
-  /// What the shared window can hold of one slice.
+  /// What the shared ring can hold of one slice.
   std::size_t max_dense_slice_bytes = SIZE_MAX;
-  /// In place of the pacer's, for a dense allreduce that streams through the shared window.
+  /// In place of the pacer's, for a dense allreduce that streams through the shared ring.
   std::optional<SliceLimits> dense_limits{};
   bool allreduce_by_library = false;
 };
@@ -54,15 +54,16 @@ struct WorkPlace {
 class Work {
  public:
   /// `place` outlives the work. `nccl_limits` are set once every rank knows that NCCL is in use.
-  Work(Agreement agreement, WorkPlace& place, std::optional<SliceLimits> nccl_limits);
+  Work(AgreedOperation agreed, WorkPlace& place, std::optional<SliceLimits> nccl_limits);
 
   /// The same on every rank.
-  [[nodiscard]] Job job(JobId id) const;
+  [[nodiscard]] QueuedOperation queued(OperationId id) const;
 
-  /// The task that carries one slice. Its pieces are of works that may be fused.
-  static Task task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t slice_bytes);
+  /// The task that carries one slice. Its segments are of works that may be fused.
+  static Task task(Exchange& exchange, std::span<const WorkPiece> segments,
+                   std::size_t slice_bytes);
 
-  /// Counts a piece as done, and returns whether it was the last.
+  /// Counts a segment as done, and returns whether it was the last.
   bool complete(std::size_t units) { return (units_done_ += units) == units_; }
   /// Fills in the operation's result, and returns its error if it has one.
   std::exception_ptr deliver();
@@ -90,13 +91,13 @@ class Work {
   [[nodiscard]] Region region(const TensorView& tensor, std::size_t offset,
                               std::size_t count) const;
   [[nodiscard]] std::vector<Region> regions(const TensorView& tensor, const Shares& shares,
-                                            const WorkPiece& piece) const;
+                                            const WorkPiece& segment) const;
   [[nodiscard]] CodedReduction coded_reduction() const;
   Gradient gradient();
   Encoder* encoder();
 
-  static Collective collective(std::span<const WorkPiece> pieces);
-  static Task host_task(Exchange& exchange, std::span<const WorkPiece> pieces, std::size_t bytes);
+  static Collective collective(std::span<const WorkPiece> segments);
+  static Task host_task(Exchange& exchange, std::span<const WorkPiece> segments, std::size_t bytes);
 
   struct OnDevice;
   void open_on_device();
@@ -104,9 +105,9 @@ class Work {
   [[nodiscard]] TensorView allocate_on_device(Shape shape) const;
   gpu::Source& source();
   void on_queued(std::size_t units);
-  static Task device_task(Exchange& exchange, std::vector<WorkPiece> pieces, std::size_t bytes);
+  static Task device_task(Exchange& exchange, std::vector<WorkPiece> segments, std::size_t bytes);
 
-  Agreement agreement_;
+  AgreedOperation agreement_;
   const Descriptor& descriptor_;
   WorkPlace& place_;
   std::size_t rank_;

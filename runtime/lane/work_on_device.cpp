@@ -40,7 +40,7 @@ gpu::Source& Work::source() {
   return source;
 }
 
-// Queue::kOut is behind the piece's work.
+// Queue::kOut is behind the segment's work.
 void Work::on_queued(std::size_t units) {
   on_device_->units_queued += units;
   if (on_device_->units_queued < units_ || !operation() || error_) return;
@@ -55,36 +55,36 @@ void Work::on_queued(std::size_t units) {
   place_.on_queued(*operation());
 }
 
-Task Work::device_task(Exchange& exchange, std::vector<WorkPiece> pieces, std::size_t bytes) {
-  const Work& first = *pieces.front().work;
+Task Work::device_task(Exchange& exchange, std::vector<WorkPiece> segments, std::size_t bytes) {
+  const Work& first = *segments.front().work;
   gpu::Link& link = first.place_.link;
   exchange.give_up_turn();
   co_await link.open(exchange);
   const std::shared_ptr<gpu::Context> context = link.context();
   if (!context) {  // this rank has joined, and only relays what the others stage
-    co_await host_task(exchange, pieces, bytes);
+    co_await host_task(exchange, segments, bytes);
     co_return;
   }
 
-  gpu::Passage passage(exchange, link, *context);
-  for (const WorkPiece& piece : pieces) piece.work->reach_input();
+  gpu::DeviceSlice device_slice(exchange, link, *context);
+  for (const WorkPiece& segment : segments) segment.work->reach_input();
   Task task;
   if (first.codec_) {
     gpu::CodedSlice slice{first.descriptor_.compression, first.coded_reduction(), bytes};
-    for (const auto& [work, offset, units] : pieces) {
+    for (const auto& [work, offset, units] : segments) {
       slice.runs.push_back(
           {nullptr, {offset, units}, work->region(work->output_, offset, units).data});
       slice.sources.push_back(&work->source());
     }
-    task = link.uses_nccl() ? run_by_nccl(passage, std::move(slice))
-                            : run_staged(passage, std::move(slice));
+    task = link.uses_nccl() ? run_by_nccl(device_slice, std::move(slice))
+                            : run_staged(device_slice, std::move(slice));
   } else {
-    task = link.uses_nccl() ? run_by_nccl(passage, collective(pieces))
-                            : run_staged(passage, collective(pieces));
+    task = link.uses_nccl() ? run_by_nccl(device_slice, collective(segments))
+                            : run_staged(device_slice, collective(segments));
   }
   co_await task;
-  for (const WorkPiece& piece : pieces) piece.work->on_queued(piece.units);
-  co_await passage.catch_up(gpu::Queue::kOut);
+  for (const WorkPiece& segment : segments) segment.work->on_queued(segment.units);
+  co_await device_slice.catch_up(gpu::Queue::kOut);
 }
 
 }  // namespace gradwire

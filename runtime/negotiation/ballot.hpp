@@ -1,5 +1,5 @@
-// What a rank brings to a negotiation round. Merging is commutative and idempotent, so every rank
-// ends a round with the same ballot, by whatever paths the others' reached it.
+// What a rank brings to a negotiation vote. Merging is commutative and idempotent, so every rank
+// ends a vote with the same ballot, by whatever paths the others' reached it.
 #pragma once
 
 #include <bit>
@@ -41,7 +41,7 @@ struct Announcement {
   }
 };
 
-/// How long a rank had waited for a round's operations when it ended. By default, there were none.
+/// How long a rank had waited for a vote's operations when it ended. By default, there were none.
 struct Wait {
   std::uint64_t microseconds = UINT64_MAX;
   int rank = 0;
@@ -54,7 +54,7 @@ struct Ballot {
   /// The cached tensors that are ready, ascending. Merged by AND.
   std::vector<SlotWord> ready;
   std::map<std::string, Announcement> announcements;
-  /// The ranks that have joined, or left, since the last round.
+  /// The ranks that have joined, or left, since the last vote.
   RankSet joined;
   RankSet left;
   /// See SliceOrder::promise. The highest wins.
@@ -63,7 +63,7 @@ struct Ballot {
   std::uint64_t slice_bytes = UINT64_MAX;
   /// The same for slices that NCCL carries; zero until this rank knows that it does.
   std::uint64_t nccl_slice_bytes = 0;
-  /// In the previous round; see StragglerWatch.
+  /// In the previous vote; see StragglerWatch.
   Wait shortest_wait;
 
   void merge(const Ballot& other);

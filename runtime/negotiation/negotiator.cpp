@@ -33,8 +33,8 @@ bool describes(const Versions& versions, int rank, const Descriptor& descriptor)
 std::vector<std::shared_ptr<Operation>> operations_in(const Verdicts& verdicts) {
   std::vector<std::shared_ptr<Operation>> operations;
   operations.reserve(verdicts.agreed.size() + verdicts.refused.size());
-  for (const Agreement& agreement : verdicts.agreed) operations.push_back(agreement.operation);
-  for (const Refusal& refusal : verdicts.refused) operations.push_back(refusal.operation);
+  for (const AgreedOperation& agreed : verdicts.agreed) operations.push_back(agreed.operation);
+  for (const RefusedOperation& refused : verdicts.refused) operations.push_back(refused.operation);
   std::erase(operations, nullptr);
   return operations;
 }
@@ -111,7 +111,7 @@ void Negotiator::evict(std::size_t slot) {
 std::shared_ptr<Operation> Negotiator::take(const std::string& name,
                                             std::optional<std::size_t> slot) {
   if (auto operation = slot ? waiting_.take(*slot) : nullptr) return operation;
-  // It may have been announced while the round that settles it was under way.
+  // It may have been announced while the vote that settles it was under way.
   next_.announcements.erase(name);
   return waiting_.take(name);
 }
@@ -129,7 +129,7 @@ Verdicts Negotiator::apply(const Ballot& merged) {
     changed.push_back(name);
   }
   for_each_slot(merged.ready, [&](std::size_t slot) {
-    if (!cache_.holds(slot)) return;  // evicted in this very round
+    if (!cache_.holds(slot)) return;  // evicted in this very vote
     cache_.touch(slot);
     judge(cache_.at(slot).name, slot, cache_.at(slot).versions, joined_, verdicts);
   });
@@ -185,7 +185,7 @@ void Negotiator::judge(const std::string& name, std::optional<std::size_t> slot,
     operation = take(name, slot);
     // The agreed description decides what is read of the tensor, so it must be this rank's own.
     const bool is_own = operation && describes(*versions, rank_, operation->descriptor);
-    if (!is_own) {  // the job fails, and abandon must find what this round has taken so far
+    if (!is_own) {  // the job fails, and abandon must find what this vote has taken so far
       if (operation) waiting_.put(operation);
       for (const auto& taken : operations_in(verdicts)) waiting_.put(taken);
     }

@@ -1,7 +1,7 @@
 // Decides which operations are ready on every rank, from the merged ballots alone. Every rank sees
 // the same ballots, so every rank reaches the same verdicts in the same order.
 //
-// A tensor that a rank describes as it did last time costs it one bit a round. Anything else it
+// A tensor that a rank describes as it did last time costs it one bit a vote. Anything else it
 // announces once, in full; that throws the name out of the cache, so the other ranks announce too.
 #pragma once
 
@@ -18,7 +18,7 @@
 
 namespace gradwire {
 
-struct Agreement {
+struct AgreedOperation {
   std::shared_ptr<const Versions> versions;
   /// The ranks that have joined, and add nothing.
   RankSet absent;
@@ -26,14 +26,14 @@ struct Agreement {
   std::shared_ptr<Operation> operation;
 };
 
-struct Refusal {
+struct RefusedOperation {
   std::shared_ptr<Operation> operation;
   std::exception_ptr error;
 };
 
 struct Verdicts {
-  std::vector<Agreement> agreed;
-  std::vector<Refusal> refused;
+  std::vector<AgreedOperation> agreed;
+  std::vector<RefusedOperation> refused;
   /// Set when every rank has joined.
   std::optional<int> last_to_join;
 };

@@ -1,6 +1,6 @@
-// Finds the rank that was last to submit, with no common clock. A round ends at about the same time
+// Finds the rank that was last to submit, with no common clock. A vote ends at about the same time
 // everywhere, so the last rank is the one that had waited least by then. The waits meet in the next
-// round's ballot.
+// vote's ballot.
 #pragma once
 
 #include <algorithm>
@@ -21,17 +21,17 @@ class StragglerWatch {
 
   void fill(Ballot& ballot) const { ballot.shortest_wait = own_wait_; }
 
-  /// Counts the previous round's operations against their last rank, and times this round's.
-  void conclude(const Ballot& merged, const std::vector<Agreement>& agreed, TimePoint now,
+  /// Counts the previous vote's operations against their last rank, and times this vote's.
+  void conclude(const Ballot& merged, const std::vector<AgreedOperation>& operations, TimePoint now,
                 Stats& stats) {
     if (merged.shortest_wait != Wait{}) {
       stats.times_last[job_ranks_[merged.shortest_wait.rank]] += operations_;
     }
-    operations_ = agreed.size();
+    operations_ = operations.size();
     own_wait_ = {};
-    for (const Agreement& agreement : agreed) {
-      if (!agreement.operation) continue;
-      const auto waited = static_cast<std::uint64_t>((now - agreement.operation->submitted_at) /
+    for (const AgreedOperation& agreed : operations) {
+      if (!agreed.operation) continue;
+      const auto waited = static_cast<std::uint64_t>((now - agreed.operation->submitted_at) /
                                                      std::chrono::microseconds(1));
       own_wait_ = std::min(own_wait_, {waited, rank_});
     }

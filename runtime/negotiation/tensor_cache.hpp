@@ -1,5 +1,5 @@
 // The tensors that the ranks have agreed on before, each in a slot whose number stands for it in
-// later rounds. Only the outcomes of rounds change it, so it is the same on every rank.
+// later votes. Only the outcomes of votes change it, so it is the same on every rank.
 #pragma once
 
 #include <cstddef>

@@ -245,9 +245,9 @@ bool ResidualCollector::step() {
          0;
 }
 
-Attention ResidualCollector::attention() const {
+PollHint ResidualCollector::poll_hint() const {
   if (inquiries_.empty() && questions_.empty() && host_.now() >= alert_until_) return {};
-  return {Attention::kWaiting};
+  return {PollHint::kWaiting};
 }
 
 std::optional<TimePoint> ResidualCollector::waiting_since() const {

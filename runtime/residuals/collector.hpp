@@ -43,7 +43,7 @@ class ResidualCollector final : public Service {
   /// `body` is what follows the mark.
   void on_message(int source, ConstBytes body) override;
   bool step() override;
-  [[nodiscard]] Attention attention() const override;
+  [[nodiscard]] PollHint poll_hint() const override;
   [[nodiscard]] std::optional<TimePoint> waiting_since() const override;
   [[nodiscard]] std::string describe_wait() const override;
   void on_join(bool joined) override { joined_ = joined; }

@@ -16,7 +16,7 @@ gradwire_layer(gradwire_store
     model/update.cpp
     service/access.cpp
     service/device_leg.cpp
-    service/meeting.cpp
+    service/allgather.cpp
     service/norm.cpp
     service/outbox.cpp
     service/plan.cpp

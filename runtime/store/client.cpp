@@ -110,9 +110,9 @@ Handle Client::submit(Transfer transfer) {
   return pending;
 }
 
-void Client::install(std::vector<Holding> holdings, const std::optional<Optimizer>& optimizer) {
+void Client::install(std::vector<KeyShard> key_shards, const std::optional<Optimizer>& optimizer) {
   with_service([&](StoreService& service) {
-    for (Holding& holding : holdings) service.install(std::move(holding));
+    for (KeyShard& key_shard : key_shards) service.install(std::move(key_shard));
     service.server().set_optimizer(optimizer);
   });
   catalog.set_optimizer(optimizer);
@@ -130,7 +130,7 @@ void Client::close() {
   const auto ended = std::make_shared<Completion>();
   bool running = false;
   try_with_service([&](StoreService& service) {
-    service.worker().leave(Standing::kClosed);
+    service.worker().leave(WorkerState::kClosed);
     service.worker().settle(std::nullopt, ended);
     running = true;
   });

@@ -31,8 +31,8 @@ class Client {
   void submit(std::vector<Transfer> transfers);
   Handle submit(Transfer transfer);
 
-  /// Hands the shard new or changed holdings, and with them the optimizer whose state they have.
-  void install(std::vector<Holding> holdings, const std::optional<Optimizer>& optimizer);
+  /// Hands the shard new or changed key shards, and with them the optimizer whose state they have.
+  void install(std::vector<KeyShard> key_shards, const std::optional<Optimizer>& optimizer);
   /// Throws InvalidArgument for an optimizer that this store's mode cannot run.
   void require_supported(const Optimizer& optimizer) const;
 

@@ -114,11 +114,11 @@ void CollectiveCall::together(const std::function<void()>& work) {
   });
 }
 
-std::vector<Holding> CollectiveCall::holdings() {
-  std::vector<Holding> copies;
+std::vector<KeyShard> CollectiveCall::key_shards() {
+  std::vector<KeyShard> copies;
   const std::size_t keys = client_.catalog.keys().size();
   client_.with_service([&](StoreService& service) {
-    for (std::size_t id = 0; id < keys; ++id) copies.push_back(service.server().holding(id));
+    for (std::size_t id = 0; id < keys; ++id) copies.push_back(service.server().key_shard(id));
   });
   return copies;
 }
@@ -133,10 +133,10 @@ void CollectiveCall::wait(const std::shared_ptr<Completion>& completion) {
 }
 
 std::vector<std::string> CollectiveCall::exchange(std::string word) {
-  const auto meeting = std::make_shared<Meeting>(Meeting{name_, std::move(word)});
-  client_.with_service([&](StoreService& service) { service.attend(meeting); });
-  wait(meeting->completion);
-  return std::move(meeting->heard);
+  const auto allgather = std::make_shared<Allgather>(Allgather{name_, std::move(word)});
+  client_.with_service([&](StoreService& service) { service.contribute(allgather); });
+  wait(allgather->completion);
+  return std::move(allgather->heard);
 }
 
 std::vector<std::string> CollectiveCall::compare(const std::string& arguments,

@@ -42,7 +42,7 @@ class CollectiveCall {
   void together(const std::function<void()>& work);
 
   /// Copies of what this rank's shard holds, by id. They share its arrays.
-  [[nodiscard]] std::vector<Holding> holdings();
+  [[nodiscard]] std::vector<KeyShard> key_shards();
 
   /// If the wait is interrupted this rank is out of step for good, and so leaves the store.
   void wait(const std::shared_ptr<Completion>& completion);

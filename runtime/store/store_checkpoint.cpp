@@ -13,8 +13,8 @@
 namespace gradwire {
 
 using store::CollectiveCall;
-using store::Holding;
 using store::KeyPointer;
+using store::KeyShard;
 using store::KeySnapshot;
 using store::Manifest;
 using store::StoreService;
@@ -37,9 +37,9 @@ std::string write_report(const store::Fingerprint& file, const std::vector<KeySn
   writer.number(file.bytes);
   writer.number(file.crc32);
   for (const KeySnapshot& key : keys) {
-    if (key.holding.progress.empty()) continue;
-    const auto [rounds, pushes, updates] = key.holding.progress.front();
-    writer.number(key.holding.info->id);
+    if (key.key_shard.progress.empty()) continue;
+    const auto [rounds, pushes, updates] = key.key_shard.progress.front();
+    writer.number(key.key_shard.info->id);
     for (const std::int64_t count : {rounds, pushes, updates}) writer.signed_number(count);
   }
   return store::as_text(writer);
@@ -54,10 +54,10 @@ void read_report(const std::string& report, Manifest& manifest) {
   }
 }
 
-/// A holding for each of the manifest's keys, in its order. Those of keys that the store has
+/// A key shard for each of the manifest's keys, in its order. Those of keys that the store has
 /// already share their arrays, so loading takes no second copy of a table.
-std::vector<KeySnapshot> holdings_for(const Manifest& manifest, const store::Client& client,
-                                      const std::vector<Holding>& existing) {
+std::vector<KeySnapshot> key_shards_for(const Manifest& manifest, const store::Client& client,
+                                        const std::vector<KeyShard>& existing) {
   std::vector<KeyDescription> missing;
   for (const store::SavedKey& saved : manifest.keys) {
     const KeyDescription& wanted = saved.description;
@@ -75,7 +75,7 @@ std::vector<KeySnapshot> holdings_for(const Manifest& manifest, const store::Cli
   std::vector<KeySnapshot> keys;
   for (const store::SavedKey& saved : manifest.keys) {
     const KeyPointer key = client.catalog.find(saved.description.key);
-    keys.push_back({key ? existing[key->id] : Holding(*next++, client.rank)});
+    keys.push_back({key ? existing[key->id] : KeyShard(*next++, client.rank)});
   }
   return keys;
 }
@@ -124,17 +124,17 @@ void KVStore::save(const std::string& folder, SaveOptions options) {
   Manifest manifest{.optimizer = client_->catalog.optimizer(),
                     .compression = client_->catalog.chosen_compression(nullptr)};
   std::vector<KeySnapshot> keys;
-  for (Holding& holding : call.holdings()) {
-    const store::KeyInfo& key = *holding.info;
+  for (KeyShard& key_shard : call.key_shards()) {
+    const store::KeyInfo& key = *key_shard.info;
     manifest.keys.push_back({key,
-                             holding.multipliers,
+                             key_shard.multipliers,
                              {},
                              saved_parts(key.layout),
                              client_->catalog.chosen_compression(&key)});
-    keys.push_back({std::move(holding)});
+    keys.push_back({std::move(key_shard)});
   }
   client_->with_service([&](StoreService& service) {
-    for (KeySnapshot& key : keys) key.residual = service.worker().residual(key.holding.info->id);
+    for (KeySnapshot& key : keys) key.residual = service.worker().residual(key.key_shard.info->id);
   });
 
   const auto begin = [&] {
@@ -166,16 +166,16 @@ void KVStore::load(const std::string& folder, LoadOptions options) {
   const std::optional<Optimizer> previous = client_->catalog.optimizer();
   std::optional<Optimizer> optimizer;
   std::optional<store::CheckpointReader> reader;
-  std::vector<Holding> holdings = call.holdings();
+  std::vector<KeyShard> key_shards = call.key_shards();
   std::vector<KeySnapshot> loaded;
   const std::vector<std::string> versions = call.gather([&] {
     const Manifest& manifest = reader.emplace(folder, client_->rank, client_->size).manifest();
     optimizer = manifest.optimizer ? manifest.optimizer : previous;
     if (optimizer) client_->require_supported(*optimizer);
-    for (Holding& holding : holdings) holding.allocate_state(optimizer);
-    loaded = holdings_for(manifest, *client_, holdings);
+    for (KeyShard& key_shard : key_shards) key_shard.allocate_state(optimizer);
+    loaded = key_shards_for(manifest, *client_, key_shards);
     if (options.strict) require_every_key(manifest, keys(), folder);
-    for (KeySnapshot& key : loaded) key.holding.allocate_state(optimizer);
+    for (KeySnapshot& key : loaded) key.key_shard.allocate_state(optimizer);
     reader->verify();
     store::Fingerprint version;
     const std::string text = format_manifest(manifest);
@@ -187,21 +187,21 @@ void KVStore::load(const std::string& folder, LoadOptions options) {
         "the ranks see different checkpoints in {}: load from a folder that all share", folder));
   }
 
-  const std::size_t old_keys = holdings.size();
+  const std::size_t old_keys = key_shards.size();
   const auto restore = [&] {
-    for (Holding& holding : holdings) {
+    for (KeyShard& key_shard : key_shards) {
       if (optimizer)
-        holding.reset_state(*optimizer, store::state_arrays_kept(previous, *optimizer));
+        key_shard.reset_state(*optimizer, store::state_arrays_kept(previous, *optimizer));
     }
     reader->restore(loaded);
     for (KeySnapshot& key : loaded) {
-      if (optimizer && !reader->manifest().optimizer) key.holding.reset_state(*optimizer);
-      holdings.push_back(key.holding);
+      if (optimizer && !reader->manifest().optimizer) key.key_shard.reset_state(*optimizer);
+      key_shards.push_back(key.key_shard);
     }
-    client_->install(holdings, optimizer);
+    client_->install(key_shards, optimizer);
     client_->with_service([&](StoreService& service) {
       for (KeySnapshot& key : loaded)
-        service.worker().residual(key.holding.info->id) = key.residual;
+        service.worker().residual(key.key_shard.info->id) = key.residual;
     });
   };
   try {
@@ -213,7 +213,7 @@ void KVStore::load(const std::string& folder, LoadOptions options) {
         error.what()));
   }
   for (const KeySnapshot& key : loaded) {
-    if (key.holding.info->id >= old_keys) client_->catalog.add(key.holding.info);
+    if (key.key_shard.info->id >= old_keys) client_->catalog.add(key.key_shard.info);
   }
   restore_codecs(reader.value().manifest(), client_->catalog);
 }

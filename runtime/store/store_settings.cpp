@@ -15,8 +15,8 @@
 namespace gradwire {
 
 using store::CollectiveCall;
-using store::Holding;
 using store::KeyPointer;
+using store::KeyShard;
 using store::StoreService;
 
 namespace {
@@ -45,12 +45,12 @@ void make_key(store::Client& client, CollectiveCall& call, const KeyPointer& key
               Send send) {
   try {
     call.together([&] {
-      Holding holding(key, client.rank);
+      KeyShard key_shard(key, client.rank);
       const std::optional<Optimizer> optimizer = client.catalog.optimizer();
-      holding.allocate_state(optimizer);
-      if (optimizer) holding.reset_state(*optimizer);
-      fill(holding.values);
-      client.with_service([&](StoreService& service) { service.install(std::move(holding)); });
+      key_shard.allocate_state(optimizer);
+      if (optimizer) key_shard.reset_state(*optimizer);
+      fill(key_shard.values);
+      client.with_service([&](StoreService& service) { service.install(std::move(key_shard)); });
     });
   } catch (const InvalidArgument&) {
     client.with_service([&](StoreService& service) { service.truncate(key->id); });
@@ -139,15 +139,15 @@ void KVStore::set_optimizer(const Optimizer& optimizer) {
   call.agree_and_settle(to_string(resolved), kMayBeOpen);
 
   const std::optional<Optimizer> previous = client_->catalog.optimizer();
-  std::vector<Holding> holdings = call.holdings();
+  std::vector<KeyShard> key_shards = call.key_shards();
   call.together([&] {
-    for (Holding& holding : holdings) holding.allocate_state(resolved);
+    for (KeyShard& key_shard : key_shards) key_shard.allocate_state(resolved);
   });
   call.together([&] {
-    for (Holding& holding : holdings) {
-      holding.reset_state(resolved, store::state_arrays_kept(previous, resolved));
+    for (KeyShard& key_shard : key_shards) {
+      key_shard.reset_state(resolved, store::state_arrays_kept(previous, resolved));
     }
-    client_->install(std::move(holdings), resolved);
+    client_->install(std::move(key_shards), resolved);
   });
 }
 
@@ -172,9 +172,9 @@ void KVStore::set_multipliers(const std::vector<Key>& keys, Multipliers multipli
   call.together([&] {
     client_->with_service([&](StoreService& service) {
       for (const KeyPointer& key : found) {
-        Holding holding = service.server().holding(key->id);
-        holding.multipliers = multipliers;
-        service.install(std::move(holding));
+        KeyShard key_shard = service.server().key_shard(key->id);
+        key_shard.multipliers = multipliers;
+        service.install(std::move(key_shard));
       }
     });
   });

@@ -130,9 +130,9 @@ bool Timeline::step() {
   return true;
 }
 
-Attention Timeline::attention() const {
+PollHint Timeline::poll_hint() const {
   const bool setting_clocks = host_.rank() == 0 ? host_.now() - started_ < 1s : questions_left_ > 0;
-  return {setting_clocks || leaving_ ? Attention::kWaiting : Attention::kIdle};
+  return {setting_clocks || leaving_ ? PollHint::kWaiting : PollHint::kIdle};
 }
 
 bool Timeline::finished() const {

@@ -38,7 +38,7 @@ class Timeline final : public Service {
 
   void on_message(int source, ConstBytes body) override;
   bool step() override;
-  [[nodiscard]] Attention attention() const override;
+  [[nodiscard]] PollHint poll_hint() const override;
   /// The job's lane notices a rank that stops, so a timeline never reports a wait of its own.
   [[nodiscard]] std::optional<TimePoint> waiting_since() const override { return std::nullopt; }
   [[nodiscard]] std::string describe_wait() const override { return {}; }

@@ -14,13 +14,13 @@ using testing::ThrowsMessage;
 
 TEST(GpuFaults, NcclsErrorAbortsEveryCommunicatorBeforeAnyOperationEnds) {
   GpuCluster cluster({0, 1, 2}, impatient());
-  const std::vector<Request> requests = cluster.sum_everywhere(50'000, {.name = "w"});
+  const std::vector<OperationPtr> operations = cluster.sum_everywhere(50'000, {.name = "w"});
   ASSERT_TRUE(cluster->run_until([&] { return cluster->coordinator(0).stats().slices > 2; }));
   const TimePoint cut_at = cluster->now();
   cluster.gpus().nccl().cut_off(1);
   for (int rank = 0; rank < 3; ++rank) {
-    ASSERT_TRUE(cluster.finish(std::array{requests[rank]}));
-    expect_error<Error>(requests[rank], HasSubstr("remote process exited"));
+    ASSERT_TRUE(cluster.finish(std::array{operations[rank]}));
+    expect_error<Error>(operations[rank], HasSubstr("remote process exited"));
     EXPECT_THAT(cluster->log(rank), testing::Not(HasSubstr("may still be running")));
   }
   EXPECT_LT(cluster->now() - cut_at, 1s);
@@ -36,11 +36,11 @@ TEST(GpuFaults, TheTimeoutAbortsACallThatAPeerNeverJoins) {
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
   cluster.gpus().block(cluster->coordinator(1).gpu().bound()->stream(Queue::kWire));
   const int issued = cluster.gpus().nccl().issued();
-  const std::vector<Request> requests = cluster.sum_everywhere(10, {.name = "w"});
+  const std::vector<OperationPtr> operations = cluster.sum_everywhere(10, {.name = "w"});
   ASSERT_TRUE(cluster->run_until([&] { return cluster.gpus().nccl().issued() == issued + 2; }));
   cluster->stop(1);
-  ASSERT_TRUE(cluster.finish(std::array{requests[0]}));
-  expect_error<TimeoutError>(requests[0], AllOf(HasSubstr("'w'"), HasSubstr("rank 1")));
+  ASSERT_TRUE(cluster.finish(std::array{operations[0]}));
+  expect_error<TimeoutError>(operations[0], AllOf(HasSubstr("'w'"), HasSubstr("rank 1")));
   EXPECT_EQ(cluster.gpus().nccl().aborted(), 1);
   EXPECT_THAT(cluster->log(0), testing::Not(HasSubstr("may still be running")));
 }
@@ -48,11 +48,12 @@ TEST(GpuFaults, TheTimeoutAbortsACallThatAPeerNeverJoins) {
 TEST(GpuFaults, RanksThatDisagreeOnHostOrDeviceGetAnErrorAndGoOn) {
   GpuCluster cluster({0, 1}, impatient());
   std::vector<float> on_host(10);
-  const std::vector requests = {cluster.sum(0, cluster.counting(0, 10), {.name = "w"}),
-                                cluster.sum(1, view(on_host), {.name = "w"})};
-  ASSERT_TRUE(cluster.finish(requests));
-  for (const Request& request : requests) expect_error<MismatchError>(request, HasSubstr("GPU"));
-  const std::vector<Request> next = cluster.sum_everywhere(10, {.name = "w"});
+  const std::vector operations = {cluster.sum(0, cluster.counting(0, 10), {.name = "w"}),
+                                  cluster.sum(1, view(on_host), {.name = "w"})};
+  ASSERT_TRUE(cluster.finish(operations));
+  for (const OperationPtr& operation : operations)
+    expect_error<MismatchError>(operation, HasSubstr("GPU"));
+  const std::vector<OperationPtr> next = cluster.sum_everywhere(10, {.name = "w"});
   ASSERT_TRUE(cluster.finish(next));
   cluster.expect_sum(0, next[0], {0, 1});
 }
@@ -74,10 +75,10 @@ TEST(GpuFaults, TheTimeoutHoldsWhileAnAllocationIsStuckBehindNccl) {
   settings.timeout = 500ms;
   GpuCluster cluster({0, 1}, settings);
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
-  const std::vector<Request> large = cluster.sum_everywhere(50'000, {.name = "large"});
+  const std::vector<OperationPtr> large = cluster.sum_everywhere(50'000, {.name = "large"});
   cluster.gpus().block(cluster->coordinator(1).gpu().bound()->stream(Queue::kWire));
   cluster->run_for(50ms);
-  const std::vector<Request> next = cluster.sum_everywhere(70'000, {.name = "next"});
+  const std::vector<OperationPtr> next = cluster.sum_everywhere(70'000, {.name = "next"});
   cluster.gpus().allocate_behind(cluster->coordinator(0).gpu().bound()->stream(Queue::kWire));
   ASSERT_TRUE(cluster.finish(std::array{large[0], next[0]}));
   EXPECT_THAT(cluster->log(0) + cluster->log(1), HasSubstr("call to allocate memory was held up"));
@@ -109,7 +110,7 @@ TEST(GpuFaults, SpareMemoryIsFreedBeforeMemoryRunsOut) {
 TEST(GpuFaults, ACapturingStreamIsRefusedAndNeverAskedAfter) {
   GpuCluster cluster({0}, impatient());
   const TensorView tensor = cluster.counting(0, 700);
-  Request earlier = cluster.sum(0, tensor, {});
+  OperationPtr earlier = cluster.sum(0, tensor, {});
   ASSERT_TRUE(cluster.finish(std::array{earlier}));
   const void* const memory = earlier->result.data;
 
@@ -118,7 +119,8 @@ TEST(GpuFaults, ACapturingStreamIsRefusedAndNeverAskedAfter) {
   EXPECT_THAT([&] { cluster.sum(0, tensor, {.name = "w"}); }, refusal);
   EXPECT_THAT([&] { earlier->hold_up(tensor.stream); }, refusal);
   earlier.reset();  // its result goes back to the pool, in the middle of the capture
-  const Request unrelated = cluster.sum(0, cluster.counting(0, 700, Queue::kOut), {.name = "w"});
+  const OperationPtr unrelated =
+      cluster.sum(0, cluster.counting(0, 700, Queue::kOut), {.name = "w"});
   ASSERT_TRUE(cluster.finish(std::array{unrelated}));
   EXPECT_NE(unrelated->result.data, memory);
   cluster.gpus().set_capturing(tensor.stream, false);

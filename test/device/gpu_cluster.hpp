@@ -43,16 +43,16 @@ class GpuCluster {
     return trainer(rank).compute(view(values), queue);
   }
 
-  Request sum(int rank, const TensorView& tensor, ReduceOptions options) {
-    return cluster_.submit(rank, request_allreduce(tensor, std::move(options)));
+  OperationPtr sum(int rank, const TensorView& tensor, ReduceOptions options) {
+    return cluster_.submit(rank, make_allreduce(tensor, std::move(options)));
   }
 
-  std::vector<Request> sum_everywhere(std::int64_t count, const ReduceOptions& options) {
-    std::vector<Request> requests;
-    requests.reserve(cluster_.size());
+  std::vector<OperationPtr> sum_everywhere(std::int64_t count, const ReduceOptions& options) {
+    std::vector<OperationPtr> operations;
+    operations.reserve(cluster_.size());
     for (int rank = 0; rank < cluster_.size(); ++rank)
-      requests.push_back(sum(rank, counting(rank, count), options));
-    return requests;
+      operations.push_back(sum(rank, counting(rank, count), options));
+    return operations;
   }
 
   template <class Completions>
@@ -62,24 +62,25 @@ class GpuCluster {
   }
 
   /// Does what wait_on does, and returns whether that would have returned within 100 ms.
-  [[nodiscard]] bool queues_soon(const std::vector<Request>& all) {
-    for (const Request& request : all) {
-      if (request->hurry) request->hurry();
+  [[nodiscard]] bool queues_soon(const std::vector<OperationPtr>& all) {
+    for (const OperationPtr& operation : all) {
+      if (operation->hurry) operation->hurry();
     }
     cluster_.run_for(std::chrono::milliseconds(100));
-    return std::ranges::all_of(all, [](const Request& one) { return one->hold_up != nullptr; });
+    return std::ranges::all_of(all,
+                               [](const OperationPtr& one) { return one->hold_up != nullptr; });
   }
 
-  /// That the request has given the sum of `counting` over `ranks`.
-  void expect_sum(int rank, const Request& request, const std::vector<int>& ranks) {
-    ASSERT_TRUE(request->done());
-    ASSERT_FALSE(request->error()) << message_of(request->error());
-    const TensorView expected = allocate(DType::kFloat32, request->descriptor.shape);
+  /// That the operation has given the sum of `counting` over `ranks`.
+  void expect_sum(int rank, const OperationPtr& operation, const std::vector<int>& ranks) {
+    ASSERT_TRUE(operation->done());
+    ASSERT_FALSE(operation->error()) << message_of(operation->error());
+    const TensorView expected = allocate(DType::kFloat32, operation->descriptor.shape);
     for (std::size_t i = 0; i < expected.count(); ++i) {
       expected.values<float>()[i] = static_cast<float>(
           i * ranks.size() + 1000 * std::reduce(ranks.begin(), ranks.end(), std::size_t{0}));
     }
-    EXPECT_EQ(difference(trainer(rank).read(request->result), expected), "");
+    EXPECT_EQ(difference(trainer(rank).read(operation->result), expected), "");
   }
 
  private:
@@ -94,9 +95,9 @@ inline Settings impatient(gpu::Route route = gpu::Route::kAuto) {
 }
 
 template <class Error, class Matcher>
-void expect_error(const Request& request, const Matcher& matcher) {
-  ASSERT_TRUE(request->error());
-  EXPECT_THAT([&] { std::rethrow_exception(request->error()); },
+void expect_error(const OperationPtr& operation, const Matcher& matcher) {
+  ASSERT_TRUE(operation->error());
+  EXPECT_THAT([&] { std::rethrow_exception(operation->error()); },
               testing::ThrowsMessage<Error>(matcher));
 }
 

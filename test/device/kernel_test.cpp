@@ -123,13 +123,13 @@ class Kernels : public testing::Test {
   /// Lays blocks out as a sum on the GPU. The tensor holds them.
   std::pair<TensorView, gpu::Summing> upload_terms(const std::vector<Block>& blocks,
                                                    std::size_t count) {
-    const std::size_t slot = gpu::slot_bytes(std::ranges::max(blocks, {}, &Block::size).size());
-    std::vector<std::uint8_t> slots(slot * blocks.size());
+    const std::size_t frame = gpu::frame_bytes(std::ranges::max(blocks, {}, &Block::size).size());
+    std::vector<std::uint8_t> frames(frame * blocks.size());
     for (std::size_t i = 0; i < blocks.size(); ++i) {
-      std::memcpy(&slots[i * slot + gpu::kSlotLeadBytes], blocks[i].data(), blocks[i].size());
+      std::memcpy(&frames[i * frame + gpu::kFrameLeadBytes], blocks[i].data(), blocks[i].size());
     }
-    const TensorView held = upload(view(slots));
-    return {held, {address(held), slot, slot, blocks.size(), count}};
+    const TensorView held = upload(view(frames));
+    return {held, {address(held), frame, frame, blocks.size(), count}};
   }
 
   /// The output begins at an odd element, and the elements around it must stay as they are.
@@ -153,14 +153,14 @@ class Kernels : public testing::Test {
                         std::size_t count, Finish finish) {
     gpu::Coder coder(context(), compression);
     const auto bytes =
-        static_cast<std::int64_t>(coder.slot_bytes_for(count, static_cast<int>(blocks.size())));
-    const TensorView slot =
+        static_cast<std::int64_t>(coder.frame_bytes_for(count, static_cast<int>(blocks.size())));
+    const TensorView frame =
         context().allocate(DType::kUInt8, {bytes}, context().stream(Queue::kIn));
     auto [held, sum] = upload_terms(blocks, count);
-    sum.to = address(slot);
+    sum.to = address(frame);
     coder.conclude(Queue::kIn, {&sum, 1}, finish);
-    const Block got = download(slot);
-    const std::byte* const block = &got[gpu::kSlotLeadBytes];
+    const Block got = download(frame);
+    const std::byte* const block = &got[gpu::kFrameLeadBytes];
     return {block, block + gpu::block_bytes(gpu::header_of(block), count)};
   }
 

@@ -31,7 +31,7 @@ void run_step(GpuCluster& cluster, CaseMaker& maker, std::mt19937& random, int p
     pending.resize(pending.size() + kCases);
     for (const int i : order) {
       pending[rank * kCases + i] =
-          cluster->submit(rank, request_for(cases[i], rank, cluster->size()));
+          cluster->submit(rank, operation_for(cases[i], rank, cluster->size()));
       const auto& hurry = pending[rank * kCases + i]->hurry;
       if (random() % 3 == 0 && hurry) hurry();
       if (random() % 3 == 0) cluster->tick();
@@ -116,21 +116,21 @@ TEST(GpuSimulation, OverlappingGroupsNeverCrossTheirCalls) {
     }
     for (int step = 0; step < 3; ++step) {
       std::shuffle(members.begin(), members.end(), random);
-      std::vector<Request> requests;
+      std::vector<OperationPtr> operations;
       for (const Member& member : members) {
         // Sending everything keeps the sums, and adds the waits of a sparse slice.
         const Compression codec = Compression::parse(member.group % 2 == 1 ? "topk:1" : "none");
-        const Request& request = requests.emplace_back(request_allreduce(
+        const OperationPtr& operation = operations.emplace_back(make_allreduce(
             cluster.counting(member.rank, 1500), {.name = "w", .compression = codec}));
         Coordinator& coordinator = cluster->coordinator(member.rank);
-        await_streams(*request, coordinator.gpu());
+        await_streams(*operation, coordinator.gpu());
         member.lane->names().claim("w");
-        coordinator.run(cluster->now(), [&] { member.lane->submit(request); });
+        coordinator.run(cluster->now(), [&] { member.lane->submit(operation); });
         if (random() % 2 == 0) cluster->tick();
       }
-      ASSERT_TRUE(cluster.finish(requests));
+      ASSERT_TRUE(cluster.finish(operations));
       for (std::size_t i = 0; i < members.size(); ++i)
-        cluster.expect_sum(members[i].rank, requests[i], groups[members[i].group]);
+        cluster.expect_sum(members[i].rank, operations[i], groups[members[i].group]);
     }
   }
 }

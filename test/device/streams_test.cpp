@@ -20,11 +20,11 @@ INSTANTIATE_TEST_SUITE_P(Gpu, OnEitherRoute, testing::Values(Route::kNccl, Route
 TEST_P(OnEitherRoute, AnUncomputedUrgentTensorHoldsUpNothing) {
   GpuCluster cluster({0, 1}, impatient(GetParam()));
   const auto computed = block(cluster, 1, Queue::kOut);
-  std::vector<Request> urgent;
+  std::vector<OperationPtr> urgent;
   for (const int rank : {0, 1})
     urgent.push_back(cluster.sum(rank, cluster.counting(rank, 3000, Queue::kOut),
                                  {.name = "first", .priority = 9}));
-  const std::vector<Request> late = cluster.sum_everywhere(9000, {.name = "last"});
+  const std::vector<OperationPtr> late = cluster.sum_everywhere(9000, {.name = "last"});
   ASSERT_TRUE(cluster.finish(late));
   EXPECT_FALSE(urgent[0]->done() || urgent[1]->done());
   *computed = true;
@@ -39,17 +39,17 @@ TEST_P(OnEitherRoute, AnEventStandsForItsStream) {
   const gpu::Event event = cluster.trainer(0).context().mark(Queue::kOut);
   tensor.event = event.get();
   block(cluster, 0, Queue::kOut);  // for good: the stream itself never gets further
-  const Request request = cluster.sum(0, tensor, {});
+  const OperationPtr operation = cluster.sum(0, tensor, {});
   cluster->run_for(100ms);
-  EXPECT_FALSE(request->done());
+  EXPECT_FALSE(operation->done());
   *computed = true;
-  ASSERT_TRUE(cluster.finish(std::array{request}));
-  cluster.expect_sum(0, request, {0});
+  ASSERT_TRUE(cluster.finish(std::array{operation}));
+  cluster.expect_sum(0, operation, {0});
 }
 
 TEST_P(OnEitherRoute, AnUrgentTensorOvertakesALargeOneUnderWay) {
   GpuCluster cluster({0, 1}, impatient(GetParam()));
-  const std::vector<Request> large = cluster.sum_everywhere(200'000, {.name = "large"});
+  const std::vector<OperationPtr> large = cluster.sum_everywhere(200'000, {.name = "large"});
   ASSERT_TRUE(cluster->run_until([&] { return cluster->coordinator(0).stats().slices > 10; }));
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(10, {.name = "urgent", .priority = 1})));
   EXPECT_FALSE(large[0]->done());
@@ -62,19 +62,19 @@ TEST_P(OnEitherRoute, AnInputIsHeldUntilTheGpuHasFinishedWithIt) {
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
   const auto moving =
       cluster.gpus().block(cluster->coordinator(0).gpu().bound()->stream(Queue::kIn));
-  std::vector<Request> requests;
+  std::vector<OperationPtr> operations;
   std::weak_ptr<void> input;
   for (const int rank : {1, 0}) {
     const TensorView tensor = cluster.counting(rank, 500);
     input = tensor.owner;
-    requests.push_back(cluster.sum(rank, tensor, {}));
+    operations.push_back(cluster.sum(rank, tensor, {}));
   }
   cluster->run_for(100ms);
-  EXPECT_FALSE(input.expired() || requests[1]->done());
+  EXPECT_FALSE(input.expired() || operations[1]->done());
   *moving = true;
-  ASSERT_TRUE(cluster.finish(requests));
+  ASSERT_TRUE(cluster.finish(operations));
   EXPECT_TRUE(input.expired());
-  cluster.expect_sum(0, requests[1], {0, 1});
+  cluster.expect_sum(0, operations[1], {0, 1});
 }
 
 TEST_P(OnEitherRoute, AConsumerCanQueueBehindAResultThatIsNotThereYet) {
@@ -82,16 +82,16 @@ TEST_P(OnEitherRoute, AConsumerCanQueueBehindAResultThatIsNotThereYet) {
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
   const auto moving =
       cluster.gpus().block(cluster->coordinator(0).gpu().bound()->stream(Queue::kOut));
-  const std::vector<Request> requests = cluster.sum_everywhere(3, {.postscale = 2});
-  ASSERT_TRUE(cluster->run_until([&] { return requests[0]->hold_up != nullptr; }));
+  const std::vector<OperationPtr> operations = cluster.sum_everywhere(3, {.postscale = 2});
+  ASSERT_TRUE(cluster->run_until([&] { return operations[0]->hold_up != nullptr; }));
 
   gpu::Context& consumer = cluster.trainer(0).context();
-  requests[0]->hold_up(consumer.stream(Queue::kOut));
+  operations[0]->hold_up(consumer.stream(Queue::kOut));
   const TensorView seen = consumer.allocate_pinned(DType::kFloat32, {3});
-  consumer.copy(Queue::kOut, requests[0]->result, seen);
+  consumer.copy(Queue::kOut, operations[0]->result, seen);
   const gpu::Event consumed = consumer.mark(Queue::kOut);
   cluster->run_for(100ms);
-  EXPECT_FALSE(requests[0]->done() || consumer.has_happened(consumed));
+  EXPECT_FALSE(operations[0]->done() || consumer.has_happened(consumed));
   *moving = true;
   consumer.wait(consumed);
   EXPECT_THAT(seen.values<float>(), testing::ElementsAre(2000, 2004, 2008));
@@ -100,9 +100,9 @@ TEST_P(OnEitherRoute, AConsumerCanQueueBehindAResultThatIsNotThereYet) {
 TEST_P(OnEitherRoute, ADroppedResultIsNotReusedWhileAStreamMayStillReadIt) {
   GpuCluster cluster({0}, impatient(GetParam()));
   const auto result_of = [&](Queue queue) {
-    const Request request = cluster.sum(0, cluster.counting(0, 700, queue), {});
-    EXPECT_TRUE(cluster.finish(std::array{request}));
-    return request->result;
+    const OperationPtr operation = cluster.sum(0, cluster.counting(0, 700, queue), {});
+    EXPECT_TRUE(cluster.finish(std::array{operation}));
+    return operation->result;
   };
   TensorView first = result_of(Queue::kOut);
   const void* const memory = first.data;
@@ -129,16 +129,16 @@ TEST_P(OnEitherRoute, TheSteadyStateAllocatesNothing) {
     const std::size_t before = cluster.gpus().allocations();
     for (int i = 0; i < steps * 3; ++i) {
       const char* const spec = std::array{"none", "2bit", "topk"}.at(i % 3);
-      std::vector<Request> requests;
+      std::vector<OperationPtr> operations;
       for (int rank = 0; rank < 3; ++rank) {
         const TensorView& tensor = tensors[i % 3 * 3 + rank];
-        requests.push_back(cluster.sum(rank, tensor,
-                                       {.name = spec,
-                                        .out = tensor,
-                                        .op = ReduceOp::kAverage,
-                                        .compression = Compression::parse(spec)}));
+        operations.push_back(cluster.sum(rank, tensor,
+                                         {.name = spec,
+                                          .out = tensor,
+                                          .op = ReduceOp::kAverage,
+                                          .compression = Compression::parse(spec)}));
       }
-      EXPECT_TRUE(cluster.finish(requests));
+      EXPECT_TRUE(cluster.finish(operations));
     }
     return cluster.gpus().allocations() - before;
   };
@@ -149,20 +149,21 @@ TEST_P(OnEitherRoute, TheSteadyStateAllocatesNothing) {
 TEST_P(OnEitherRoute, AStreamThatNeverRunsIsNamedAtTheTimeout) {
   GpuCluster cluster({0, 1}, impatient(GetParam()));
   block(cluster, 1, Queue::kWire);
-  const std::vector<Request> requests = cluster.sum_everywhere(10, {.name = "w"});
-  ASSERT_TRUE(cluster.finish(requests));
-  expect_error<Error>(requests[0], HasSubstr("'w'"));
-  expect_error<Error>(requests[1], HasSubstr("'w'"));
+  const std::vector<OperationPtr> operations = cluster.sum_everywhere(10, {.name = "w"});
+  ASSERT_TRUE(cluster.finish(operations));
+  expect_error<Error>(operations[0], HasSubstr("'w'"));
+  expect_error<Error>(operations[1], HasSubstr("'w'"));
   EXPECT_THAT(cluster->log(1), HasSubstr("'w' waits for its stream on this rank's GPU"));
 }
 
 TEST_P(OnEitherRoute, AFaultOfTheGpuFailsEveryRank) {
   GpuCluster cluster({0, 1}, impatient(GetParam()));
-  const std::vector<Request> requests = cluster.sum_everywhere(50'000, {.name = "w"});
+  const std::vector<OperationPtr> operations = cluster.sum_everywhere(50'000, {.name = "w"});
   ASSERT_TRUE(cluster->run_until([&] { return cluster->coordinator(0).stats().slices > 2; }));
   cluster.gpus().break_down();
-  ASSERT_TRUE(cluster.finish(requests));
-  for (const Request& request : requests) expect_error<Error>(request, HasSubstr("illegal memory"));
+  ASSERT_TRUE(cluster.finish(operations));
+  for (const OperationPtr& operation : operations)
+    expect_error<Error>(operation, HasSubstr("illegal memory"));
 }
 
 TEST_P(OnEitherRoute, ANameIsFreeOnceItsWorkIsQueued) {
@@ -170,10 +171,10 @@ TEST_P(OnEitherRoute, ANameIsFreeOnceItsWorkIsQueued) {
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
   const auto moving =
       cluster.gpus().block(cluster->coordinator(0).gpu().bound()->stream(Queue::kOut));
-  const std::vector<Request> first = cluster.sum_everywhere(3, {.name = "w"});
+  const std::vector<OperationPtr> first = cluster.sum_everywhere(3, {.name = "w"});
   ASSERT_TRUE(cluster->run_until([&] { return first[0]->hold_up && first[1]->done(); }));
   ASSERT_FALSE(first[0]->done());
-  const Request second = cluster.sum(0, cluster.counting(0, 5), {.name = "w"});
+  const OperationPtr second = cluster.sum(0, cluster.counting(0, 5), {.name = "w"});
   *moving = true;
   ASSERT_TRUE(cluster.finish(first));
   EXPECT_THROW(cluster.sum(0, cluster.counting(0, 5), {.name = "w"}), InvalidArgument);
@@ -189,7 +190,7 @@ TEST(GpuHost, QueuesAWholeStepOverNcclWithNoWaitForTheGpu) {
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
   std::vector<std::shared_ptr<bool>> backward;
   for (const int rank : {0, 1, 2}) backward.push_back(block(cluster, rank, Queue::kWire));
-  std::vector<std::vector<Request>> gradients;
+  std::vector<std::vector<OperationPtr>> gradients;
   for (int layer = 4; layer >= 0; --layer) {
     gradients.push_back(cluster.sum_everywhere(
         layer % 2 == 0 ? 9000 : 7, {.name = std::to_string(layer), .priority = -layer}));
@@ -200,7 +201,7 @@ TEST(GpuHost, QueuesAWholeStepOverNcclWithNoWaitForTheGpu) {
   EXPECT_FALSE(gradients.front()[0]->done());
 
   for (const auto& running : backward) *running = true;
-  for (const std::vector<Request>& gradient : gradients) {
+  for (const std::vector<OperationPtr>& gradient : gradients) {
     ASSERT_TRUE(cluster.finish(gradient));
     for (const int rank : {0, 1, 2}) cluster.expect_sum(rank, gradient[rank], {0, 1, 2});
   }
@@ -210,9 +211,10 @@ TEST(GpuHost, WaitsRatherThanPutAnUncomputedTensorAheadOfALessUrgentOne) {
   GpuCluster cluster({0, 1}, impatient());
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
   const auto last_layer = block(cluster, 0, Queue::kWire);
-  const std::vector<Request> last = cluster.sum_everywhere(9000, {.name = "last"});
+  const std::vector<OperationPtr> last = cluster.sum_everywhere(9000, {.name = "last"});
   const auto first_layer = block(cluster, 0, Queue::kWire);
-  const std::vector<Request> first = cluster.sum_everywhere(9000, {.name = "first", .priority = 1});
+  const std::vector<OperationPtr> first =
+      cluster.sum_everywhere(9000, {.name = "first", .priority = 1});
   EXPECT_FALSE(cluster.queues_soon(first));
   *last_layer = true;
   ASSERT_TRUE(cluster.finish(last));
@@ -224,32 +226,33 @@ TEST(GpuHost, WaitsRatherThanPutAnUncomputedTensorAheadOfALessUrgentOne) {
 
 TEST(GpuRoute, ALoneTensorsAverageIsTheSumDividedLikeAFusedOnes) {
   GpuCluster cluster({0, 1, 2}, impatient());
-  std::vector<Request> requests;
+  std::vector<OperationPtr> operations;
   for (const int rank : {0, 1, 2}) {
     std::vector<float> values{static_cast<float>(1 << rank), static_cast<float>(rank % 2 + 3)};
-    requests.push_back(
+    operations.push_back(
         cluster.sum(rank, cluster.trainer(rank).compute(view(values)), {.op = ReduceOp::kAverage}));
   }
-  ASSERT_TRUE(cluster.finish(requests));
-  const TensorView result = cluster.trainer(0).read(requests[0]->result);
+  ASSERT_TRUE(cluster.finish(operations));
+  const TensorView result = cluster.trainer(0).read(operations[0]->result);
   EXPECT_THAT(result.values<float>(), testing::ElementsAre(7.0F / 3, 10.0F / 3));
 }
 
 TEST(GpuRoute, AnNcclThatFailsToStartOnOneRankLeavesAllStaging) {
   GpuCluster cluster({0, 1, 2}, impatient());
   cluster.gpus().nccl().fail_to_start(1);
-  const std::vector<Request> requests = cluster.sum_everywhere(5000, {});
-  ASSERT_TRUE(cluster.finish(requests));
-  for (const int rank : {0, 1, 2}) cluster.expect_sum(rank, requests[rank], {0, 1, 2});
+  const std::vector<OperationPtr> operations = cluster.sum_everywhere(5000, {});
+  ASSERT_TRUE(cluster.finish(operations));
+  for (const int rank : {0, 1, 2}) cluster.expect_sum(rank, operations[rank], {0, 1, 2});
   EXPECT_THAT(cluster->log(0),
               AllOf(HasSubstr("staged"), HasSubstr("rank 1 could not start NCCL: Duplicate GPU")));
   EXPECT_EQ(cluster.gpus().nccl().aborted(), 3);
 
   GpuCluster forced({0, 1}, impatient(Route::kNccl));
   forced.gpus().nccl().fail_to_start(1);
-  const std::vector<Request> refused = forced.sum_everywhere(5000, {});
+  const std::vector<OperationPtr> refused = forced.sum_everywhere(5000, {});
   ASSERT_TRUE(forced.finish(refused));
-  for (const Request& request : refused) expect_error<Error>(request, HasSubstr("Duplicate GPU"));
+  for (const OperationPtr& operation : refused)
+    expect_error<Error>(operation, HasSubstr("Duplicate GPU"));
 }
 
 TEST(GpuRoute, GradwiresNcclNeverRunsBesideAnotherLibrarys) {
@@ -260,10 +263,10 @@ TEST(GpuRoute, GradwiresNcclNeverRunsBesideAnotherLibrarys) {
               ThrowsMessage<StateError>(HasSubstr("GRADWIRE_GPU_ROUTE=staged")));
 
   GpuCluster later({0, 1}, impatient());
-  const std::vector<Request> requests = later.sum_everywhere(5000, {});
-  EXPECT_TRUE(later.finish(requests));
+  const std::vector<OperationPtr> operations = later.sum_everywhere(5000, {});
+  EXPECT_TRUE(later.finish(operations));
   gpu::has_foreign_nccl() = false;
-  later.expect_sum(1, requests[1], {0, 1});
+  later.expect_sum(1, operations[1], {0, 1});
   EXPECT_EQ(later.gpus().nccl().started(), 0);
   EXPECT_THAT(later->log(0), HasSubstr("PyTorch's NCCL backend"));
 }
@@ -273,25 +276,25 @@ TEST(GpuRoute, FallingBackToStagingIsSaidWithItsReason) {
        {std::pair<Hardware, const char*>{{.shared_gpu = true}, "ranks 0 and 1 share a GPU"},
         {{.nccl_problem = "was built without NCCL"}, "rank 0 was built without NCCL"}}) {
     GpuCluster cluster({0, 0}, impatient(), 0, hardware);
-    const std::vector<Request> requests = cluster.sum_everywhere(5000, {});
-    ASSERT_TRUE(cluster.finish(requests));
-    cluster.expect_sum(1, requests[1], {0, 1});
+    const std::vector<OperationPtr> operations = cluster.sum_everywhere(5000, {});
+    ASSERT_TRUE(cluster.finish(operations));
+    cluster.expect_sum(1, operations[1], {0, 1});
     EXPECT_THAT(cluster->log(0), AllOf(HasSubstr("staged"), HasSubstr(reason)));
 
     GpuCluster forced({0, 0}, impatient(Route::kNccl), 0, hardware);
-    const std::vector<Request> refused = forced.sum_everywhere(5000, {});
+    const std::vector<OperationPtr> refused = forced.sum_everywhere(5000, {});
     ASSERT_TRUE(forced.finish(refused));
-    for (const Request& request : refused) expect_error<Error>(request, HasSubstr(reason));
+    for (const OperationPtr& operation : refused) expect_error<Error>(operation, HasSubstr(reason));
   }
 }
 
 TEST(GpuRoute, ARankThatJoinsWithoutEverUsingItsGpuStillRelays) {
   GpuCluster cluster({0, 1, 2}, impatient());
   const auto joined = cluster->join(1);
-  const std::vector requests = {cluster.sum(0, cluster.counting(0, 9000), {}),
-                                cluster.sum(2, cluster.counting(2, 9000), {})};
-  ASSERT_TRUE(cluster.finish(requests));
-  cluster.expect_sum(2, requests[1], {0, 2});
+  const std::vector operations = {cluster.sum(0, cluster.counting(0, 9000), {}),
+                                  cluster.sum(2, cluster.counting(2, 9000), {})};
+  ASSERT_TRUE(cluster.finish(operations));
+  cluster.expect_sum(2, operations[1], {0, 2});
   EXPECT_THAT(cluster->log(0), HasSubstr("rank 1 has joined"));
   EXPECT_EQ(cluster->coordinator(1).gpu().bound(), nullptr);
 }
@@ -310,17 +313,17 @@ TEST(GpuRoute, SmallTensorsShareOnePackOneCallAndOneUnpack) {
   ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
   const std::size_t launches = cluster.gpus().launches();
   const int issued = cluster.gpus().nccl().issued();
-  std::vector<Request> requests;
-  requests.reserve(60);
+  std::vector<OperationPtr> operations;
+  operations.reserve(60);
   for (int i = 0; i < 60; ++i)
-    requests.push_back(cluster.sum(i % 2, cluster.counting(i % 2, 10 + i / 2), {}));
+    operations.push_back(cluster.sum(i % 2, cluster.counting(i % 2, 10 + i / 2), {}));
   for (const int rank : {0, 1})
     cluster.trainer(rank).context().wait(cluster.trainer(rank).context().mark(Queue::kWire));
   for (int i = 0; i < 2000; ++i) cluster.gpus().advance();
-  ASSERT_TRUE(cluster.finish(requests));
+  ASSERT_TRUE(cluster.finish(operations));
   EXPECT_EQ(cluster.gpus().nccl().issued() - issued, 2);
   EXPECT_EQ(cluster.gpus().launches() - launches, 4);
-  cluster.expect_sum(1, requests.back(), {0, 1});
+  cluster.expect_sum(1, operations.back(), {0, 1});
 }
 
 TEST(DevicePacer, ASliceHoldsAboutAMillisecondOfTheObservedRate) {

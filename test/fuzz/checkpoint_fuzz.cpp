@@ -62,17 +62,17 @@ void damage_tree(Json& json, Mutator& mutator) {
   }
 }
 
-std::vector<KeySnapshot> holdings_for(const std::vector<KeyDescription>& keys, int rank, int ranks,
-                                      const std::optional<Optimizer>& optimizer) {
-  std::vector<KeySnapshot> holdings;
+std::vector<KeySnapshot> key_shards_for(const std::vector<KeyDescription>& keys, int rank,
+                                        int ranks, const std::optional<Optimizer>& optimizer) {
+  std::vector<KeySnapshot> key_shards;
   for (const KeyPointer& key : Catalog(ranks, 64).place(keys)) {
-    Holding holding(key, rank);
-    std::memset(holding.values.data, 0, holding.values.bytes());
-    holding.allocate_state(optimizer);
-    if (optimizer) holding.reset_state(*optimizer);
-    holdings.push_back({holding});
+    KeyShard key_shard(key, rank);
+    std::memset(key_shard.values.data, 0, key_shard.values.bytes());
+    key_shard.allocate_state(optimizer);
+    if (optimizer) key_shard.reset_state(*optimizer);
+    key_shards.push_back({key_shard});
   }
-  return holdings;
+  return key_shards;
 }
 
 class CheckpointFuzz : public testing::Test {
@@ -85,7 +85,7 @@ class CheckpointFuzz : public testing::Test {
     Manifest manifest{.generation = begin_checkpoint(folder_, keys, false),
                       .optimizer = resolve({.kind = OptimizerKind::kAdam})};
     for (int rank = 0; rank < kSavedRanks; ++rank) {
-      std::vector<KeySnapshot> held = holdings_for(keys, rank, kSavedRanks, manifest.optimizer);
+      std::vector<KeySnapshot> held = key_shards_for(keys, rank, kSavedRanks, manifest.optimizer);
       held[0].residual = allocate(DType::kFloat32, keys[0].shape);
       std::ranges::fill(held[0].residual->values<float>(), 1);
       shard_ = shard_path(folder_, manifest.generation, rank);
@@ -121,7 +121,7 @@ class CheckpointFuzz : public testing::Test {
     keys.reserve(manifest.keys.size());
     for (const SavedKey& key : manifest.keys) keys.push_back(key.description);
     for (int rank = 0; rank < ranks; ++rank) {
-      std::vector<KeySnapshot> held = holdings_for(keys, rank, ranks, manifest.optimizer);
+      std::vector<KeySnapshot> held = key_shards_for(keys, rank, ranks, manifest.optimizer);
       readers[rank].restore(held);
     }
     return true;

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <deque>
 
-#include "runtime/api/requests.hpp"
+#include "runtime/api/operations.hpp"
 #include "runtime/coordinator.hpp"
 #include "runtime/lane/lane.hpp"
 #include "runtime/store/catalog.hpp"
@@ -88,17 +88,17 @@ class Job {
     store::KeyPointer key = catalog_.place({description}).front();
     catalog_.add(key);
     for (const int rank : members_) {
-      store::Holding holding(key, rank);
-      std::memset(holding.values.data, 0, holding.values.bytes());
-      holding.allocate_state(optimizer);
-      holding.reset_state(optimizer);
-      stores_[rank]->install(std::move(holding));
+      store::KeyShard key_shard(key, rank);
+      std::memset(key_shard.values.data, 0, key_shard.values.bytes());
+      key_shard.allocate_state(optimizer);
+      key_shard.reset_state(optimizer);
+      stores_[rank]->install(std::move(key_shard));
       stores_[rank]->server().set_optimizer(optimizer);
     }
     return key;
   }
 
-  void submit(int rank, const Request& request) {
+  void submit(int rank, const OperationPtr& request) {
     lanes_[rank]->names().claim(request->name);
     start(rank, request, [&] { lanes_[rank]->submit(request); });
   }
@@ -117,8 +117,8 @@ class Job {
   }
   void meet(int rank) {
     if (coordinators_[rank].failure()) return;
-    const auto meeting = std::make_shared<store::Meeting>(store::Meeting{"save", "a word"});
-    start(rank, meeting->completion, [&] { stores_[rank]->attend(meeting); });
+    const auto allgather = std::make_shared<store::Allgather>(store::Allgather{"save", "a word"});
+    start(rank, allgather->completion, [&] { stores_[rank]->contribute(allgather); });
   }
 
   void run_for(Duration time) {
@@ -179,15 +179,15 @@ void run_collectives(Job& job) {
     if (step == 2) job.join(0);
     for (int rank = step == 2 ? 1 : 0; rank < size; ++rank) {
       const Compression top_k{CodecKind::kTopK, 0.2};
-      job.submit(rank, request_allreduce(ones({20, 5}), {.name = "w", .priority = -1}));
-      job.submit(rank, request_allreduce(ones({90}), {.name = "c", .compression = top_k}));
-      job.submit(rank, request_allgather(ones({rank + 1, 3}), {.name = "g"}));
-      job.submit(rank, request_broadcast(ones({7}), 1, size, {}));
-      job.submit(rank, request_reduce_scatter(ones({7, 2}), rank, size, {.name = "s"}));
+      job.submit(rank, make_allreduce(ones({20, 5}), {.name = "w", .priority = -1}));
+      job.submit(rank, make_allreduce(ones({90}), {.name = "c", .compression = top_k}));
+      job.submit(rank, make_allgather(ones({rank + 1, 3}), {.name = "g"}));
+      job.submit(rank, make_broadcast(ones({7}), 1, size, {}));
+      job.submit(rank, make_reduce_scatter(ones({7, 2}), rank, size, {.name = "s"}));
       if (step == 2) {
         job.join(rank);
       } else {
-        job.submit(rank, request_alltoall(ones({2 * size, 2}), {}, size, {.name = "a"}));
+        job.submit(rank, make_alltoall(ones({2 * size, 2}), {}, size, {.name = "a"}));
       }
     }
     job.finish_pending();

@@ -26,18 +26,19 @@ TensorView counting(Shape shape, int rank = 0) {
   return tensor;
 }
 
-Request sum(Cluster& cluster, int rank, const std::string& name, Shape shape = {4},
-            int priority = 0) {
-  return cluster.submit(rank, request_allreduce(counting(std::move(shape), rank),
-                                                {.name = name, .priority = priority}));
+OperationPtr sum(Cluster& cluster, int rank, const std::string& name, Shape shape = {4},
+                 int priority = 0) {
+  return cluster.submit(
+      rank, make_allreduce(counting(std::move(shape), rank), {.name = name, .priority = priority}));
 }
 
-std::vector<Request> sum_everywhere(Cluster& cluster, const std::string& name, const Shape& shape) {
-  std::vector<Request> requests;
-  requests.reserve(cluster.size());
+std::vector<OperationPtr> sum_everywhere(Cluster& cluster, const std::string& name,
+                                         const Shape& shape) {
+  std::vector<OperationPtr> operations;
+  operations.reserve(cluster.size());
   for (int rank = 0; rank < cluster.size(); ++rank)
-    requests.push_back(sum(cluster, rank, name, shape));
-  return requests;
+    operations.push_back(sum(cluster, rank, name, shape));
+  return operations;
 }
 
 void wait(Cluster& cluster, const std::shared_ptr<Completion>& completion) {
@@ -45,8 +46,8 @@ void wait(Cluster& cluster, const std::shared_ptr<Completion>& completion) {
   if (completion->error()) std::rethrow_exception(completion->error());
 }
 
-void wait(Cluster& cluster, const std::vector<Request>& requests) {
-  for (const Request& request : requests) wait(cluster, request);
+void wait(Cluster& cluster, const std::vector<OperationPtr>& operations) {
+  for (const OperationPtr& operation : operations) wait(cluster, operation);
 }
 
 template <class Error, class Matcher>
@@ -63,18 +64,19 @@ TEST(StartUp, ABallotThatArrivesBeforeTheFirstLaneIsOpenIsNotLost) {
                               [](Severity, std::string_view) {});
   }
   TimePoint now{};
-  std::vector<Request> requests;
+  std::vector<OperationPtr> operations;
   for (Coordinator& starting : coordinators) {
     const auto lane = starting.open_lane(starting.reserve_channel(), {0, 1}, 0);
-    requests.push_back(request_allreduce(counting({4}), {.name = "first"}));
+    operations.push_back(make_allreduce(counting({4}), {.name = "first"}));
     lane->names().claim("first");
-    starting.run(now, [&] { lane->submit(requests.back()); });
+    starting.run(now, [&] { lane->submit(operations.back()); });
     for (int tick = 0; tick < 1000; ++tick) {
       network.advance(now += 100us);
       for (Coordinator& coordinator : coordinators) coordinator.step(now);
     }
   }
-  for (const Request& request : requests) EXPECT_TRUE(request->done() && !request->error());
+  for (const OperationPtr& operation : operations)
+    EXPECT_TRUE(operation->done() && !operation->error());
 }
 
 TEST(Priority, TheHighestThatAnyRankGivesOvertakesATensorUnderWayUnlessFifo) {
@@ -83,7 +85,7 @@ TEST(Priority, TheHighestThatAnyRankGivesOvertakesATensorUnderWayUnlessFifo) {
                     {.pace = {.slice_bytes = 1024, .window_bytes = 2048}, .policy = policy});
     const auto large = sum_everywhere(cluster, "large", {100000});
     ASSERT_TRUE(cluster.run_until([&] { return cluster.coordinator(0).stats().slices > 10; }));
-    const Request urgent = sum(cluster, 0, "urgent", {4}, -5);
+    const OperationPtr urgent = sum(cluster, 0, "urgent", {4}, -5);
     sum(cluster, 1, "urgent", {4}, 1);
     wait(cluster, urgent);
     EXPECT_EQ(cluster.coordinator(0).stats().slices < 30, policy == Policy::kPriority);
@@ -93,12 +95,12 @@ TEST(Priority, TheHighestThatAnyRankGivesOvertakesATensorUnderWayUnlessFifo) {
 
 std::uint64_t bytes_to_negotiate(Cluster& cluster, int tensors) {
   const std::uint64_t before = cluster.coordinator(0).stats().negotiation_bytes;
-  std::vector<Request> requests;
+  std::vector<OperationPtr> operations;
   for (int i = 0; i < tensors; ++i) {
-    for (Request& one : sum_everywhere(cluster, "t" + std::to_string(i), {1}))
-      requests.push_back(one);
+    for (OperationPtr& one : sum_everywhere(cluster, "t" + std::to_string(i), {1}))
+      operations.push_back(one);
   }
-  wait(cluster, requests);
+  wait(cluster, operations);
   return cluster.coordinator(0).stats().negotiation_bytes - before;
 }
 
@@ -119,24 +121,23 @@ TEST(Negotiation, ALateRankWakesAHundredOthersInLogarithmicTime) {
   std::vector<int> hosts(100);
   std::iota(hosts.begin(), hosts.end(), 0);
   Cluster cluster(hosts, {});
-  std::vector<Request> requests;
-  for (int rank = 1; rank < 100; ++rank)
-    requests.push_back(cluster.submit(rank, request_barrier()));
+  std::vector<OperationPtr> operations;
+  for (int rank = 1; rank < 100; ++rank) operations.push_back(cluster.submit(rank, make_barrier()));
   cluster.run_for(20ms);
-  EXPECT_FALSE(requests[0]->done());
+  EXPECT_FALSE(operations[0]->done());
   const TimePoint start = cluster.now();
-  requests.push_back(cluster.submit(0, request_barrier()));
-  wait(cluster, requests);
+  operations.push_back(cluster.submit(0, make_barrier()));
+  wait(cluster, operations);
   EXPECT_LT(cluster.now() - start, 2 * 7 * 600us);  // a hop takes up to about 600 simulated us
 }
 
 TEST(Negotiation, AMismatchAfterGoodStepsShowsEachVersionAndTheNextOperationWorks) {
   Cluster cluster({0, 1, 2}, {});
   for (int step = 0; step < 3; ++step) wait(cluster, sum_everywhere(cluster, "w", {2, 3}));
-  for (const Request& request :
+  for (const OperationPtr& operation :
        {sum(cluster, 0, "w", {2, 3}), sum(cluster, 1, "w", {3, 2}), sum(cluster, 2, "w", {2, 3})}) {
     expect_error<MismatchError>(
-        cluster, request,
+        cluster, operation,
         AllOf(HasSubstr("'w'"), HasSubstr("ranks 0, 2: allreduce of int32 [2, 3]"),
               HasSubstr("rank 1: allreduce of int32 [3, 2]")));
   }
@@ -173,18 +174,19 @@ TEST(Stall, KnownTensorsThatCrossAreNamedInAWarningThenAnError) {
   for (const char* name : {"a", "b"}) wait(cluster, sum_everywhere(cluster, name, {4}));
   const auto both = AllOf(HasSubstr("'a' is ready on rank 0 and missing on rank 1"),
                           HasSubstr("'b' is ready on rank 1 and missing on rank 0"));
-  const std::vector<Request> requests = {sum(cluster, 0, "a"), sum(cluster, 1, "b")};
+  const std::vector<OperationPtr> operations = {sum(cluster, 0, "a"), sum(cluster, 1, "b")};
   cluster.run_for(900ms);
   EXPECT_EQ(cluster.log(0), "");
   cluster.run_for(300ms);
   EXPECT_THAT(cluster.log(0), both);
-  for (const Request& request : requests) expect_error<TimeoutError>(cluster, request, both);
+  for (const OperationPtr& operation : operations)
+    expect_error<TimeoutError>(cluster, operation, both);
   expect_error<TimeoutError>(cluster, sum(cluster, 0, "later"), both);
 }
 
 TEST(Stall, ARankThatIsMerelySlowCausesNoError) {
   Cluster cluster({0, 1}, kImpatient);
-  const Request early = sum(cluster, 0, "w");
+  const OperationPtr early = sum(cluster, 0, "w");
   cluster.run_for(2900ms);
   wait(cluster, {sum(cluster, 1, "w"), early});
   EXPECT_EQ(early->result.values<std::int32_t>()[1], 102);
@@ -193,12 +195,12 @@ TEST(Stall, ARankThatIsMerelySlowCausesNoError) {
 TEST(Stall, ARankStoppedInMidTransferIsNamedOnEveryOther) {
   for (const int stopped : {0, 3}) {
     Cluster cluster({0, 0, 1, 1, 2}, kImpatient);
-    const auto requests = sum_everywhere(cluster, "w", {200000});
+    const auto operations = sum_everywhere(cluster, "w", {200000});
     ASSERT_TRUE(cluster.run_until([&] { return cluster.coordinator(0).stats().slices > 3; }));
     cluster.stop(stopped);
     for (int rank = 0; rank < cluster.size(); ++rank) {
       if (rank == stopped) continue;
-      expect_error<TimeoutError>(cluster, requests[rank],
+      expect_error<TimeoutError>(cluster, operations[rank],
                                  AllOf(HasSubstr("no answer from rank " + std::to_string(stopped)),
                                        HasSubstr("'w' is in transfer")));
     }
@@ -210,14 +212,14 @@ TEST(Failure, TransfersKeepAnOwnedTensorAliveAndNeverTouchOneWithNoOwner) {
   TensorView owned = counting({200000});
   const std::weak_ptr<void> watch = owned.owner;
   std::vector<std::int32_t> borrowed(200000, 1);
-  const std::vector<Request> requests = {
-      cluster.submit(0, request_allreduce(owned, {.out = owned})),
-      cluster.submit(1, request_allreduce(view(borrowed), {.out = view(borrowed)}))};
+  const std::vector<OperationPtr> operations = {
+      cluster.submit(0, make_allreduce(owned, {.out = owned})),
+      cluster.submit(1, make_allreduce(view(borrowed), {.out = view(borrowed)}))};
   owned = {};
   ASSERT_TRUE(cluster.run_until([&] { return cluster.coordinator(0).stats().slices > 3; }));
   cluster.coordinator(1).fail(std::make_exception_ptr(PeerError("a test")));
   std::fill(borrowed.begin(), borrowed.end(), -7);
-  expect_error<PeerError>(cluster, requests[0], HasSubstr("rank 1 failed: a test"));
+  expect_error<PeerError>(cluster, operations[0], HasSubstr("rank 1 failed: a test"));
   cluster.run_for(10ms);
   EXPECT_FALSE(watch.expired());
   EXPECT_EQ(std::count(borrowed.begin(), borrowed.end(), -7), borrowed.size());
@@ -225,8 +227,8 @@ TEST(Failure, TransfersKeepAnOwnedTensorAliveAndNeverTouchOneWithNoOwner) {
 
 TEST(Leaving, IsAFaultOnlyForOperationsThatNeedTheRank) {
   Cluster cluster({0, 1, 2}, kImpatient);
-  const Request parting = sum(cluster, 2, "last");
-  const Request doomed = sum(cluster, 0, "w");
+  const OperationPtr parting = sum(cluster, 2, "last");
+  const OperationPtr doomed = sum(cluster, 0, "w");
   cluster.coordinator(2).leave();
   expect_error<PeerError>(cluster, doomed, HasSubstr("'w' needs rank 2"));
   expect_error<PeerError>(cluster, cluster.join(1), HasSubstr("join needs rank 2"));
@@ -247,11 +249,11 @@ TEST(Join, OutlastsTheTimeoutWhileTheOthersTrainButCannotStandInForARoot) {
     wait(cluster, sum(cluster, 1, "w"));
     cluster.run_for(800ms);
   }
-  expect_error<PeerError>(cluster, cluster.submit(1, request_broadcast(counting({2}), 0, 2, {})),
+  expect_error<PeerError>(cluster, cluster.submit(1, make_broadcast(counting({2}), 0, 2, {})),
                           HasSubstr("after rank 0 called join"));
   const ReduceOptions scaled_product{.op = ReduceOp::kProduct, .prescale = 2};
   expect_error<PeerError>(
-      cluster, cluster.submit(1, request_allreduce(allocate(DType::kFloat32, {0}), scaled_product)),
+      cluster, cluster.submit(1, make_allreduce(allocate(DType::kFloat32, {0}), scaled_product)),
       HasSubstr("after rank 0 called join"));
   wait(cluster, cluster.join(1));
   wait(cluster, early);

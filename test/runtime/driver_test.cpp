@@ -33,8 +33,8 @@ FORBID_IN_CHILD(Testsome, (int n, MPI_Request* all, int* count, int* ended, MPI_
                 (n, all, count, ended, statuses))
 FORBID_IN_CHILD(Isend,
                 (const void* data, int n, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
-                 MPI_Request* request),
-                (data, n, type, peer, tag, comm, request))
+                 MPI_Request* operation),
+                (data, n, type, peer, tag, comm, operation))
 FORBID_IN_CHILD(Comm_free, (MPI_Comm * comm), (comm))
 FORBID_IN_CHILD(Finalized, (int* flag), (flag))
 FORBID_IN_CHILD(Finalize, (), ())

@@ -71,10 +71,10 @@ auto has_stages(const std::vector<std::string>& stages) {
   return testing::Field(&Span::stages, stages);
 }
 
-Request sum(Cluster& cluster, int rank, const std::string& name, const char* codec = "none") {
-  return cluster.submit(
-      rank, request_allreduce(store::tensor_of(std::vector<float>(500, 1), {500}),
-                              {.name = name, .compression = Compression::parse(codec)}));
+OperationPtr sum(Cluster& cluster, int rank, const std::string& name, const char* codec = "none") {
+  return cluster.submit(rank,
+                        make_allreduce(store::tensor_of(std::vector<float>(500, 1), {500}),
+                                       {.name = name, .compression = Compression::parse(codec)}));
 }
 
 TEST(Timeline, PutsAllRanksOnOneClock) {
@@ -130,9 +130,9 @@ TEST(Timeline, OfAFailedJobOpensAndShowsWhatWasStuck) {
   Cluster cluster({0, 1, 2}, {.timeout = 1s});
   const Trace trace(cluster);
   cluster.stop(2);
-  const Request first = sum(cluster, 1, "stuck");
+  const OperationPtr first = sum(cluster, 1, "stuck");
   cluster.run_for(500ms);
-  const Request second = sum(cluster, 0, "stuck");
+  const OperationPtr second = sum(cluster, 0, "stuck");
   EXPECT_THAT(trace.spans("stuck"), testing::IsEmpty());
   ASSERT_TRUE(cluster.run_until([&] { return first->done() && second->done(); }));
   EXPECT_TRUE(trace.is_written()) << "before the error reaches the program";
@@ -155,7 +155,7 @@ TEST(Timeline, EndsWithAnErrorInTheLogWhenTheDiskIsFullAndTheJobGoesOn) {
   std::signal(SIGXFSZ, handler);
 
   EXPECT_THAT(spans, testing::IsEmpty());
-  const Request later = sum(cluster, 0, "later");
+  const OperationPtr later = sum(cluster, 0, "later");
   cluster.settle();
   EXPECT_TRUE(later->done() && !later->error());
   EXPECT_THAT(cluster.log(0), testing::HasSubstr("cannot write the timeline any more"));

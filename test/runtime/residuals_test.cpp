@@ -73,11 +73,11 @@ class Training {
       if (random_() % 3 == 0) program.emplace_back([=, this] { return save(rank, steps); });
     };
     for (int step = 0; step < steps_[rank]; ++step) {
-      const Request request = allreduce(rank, step);
+      const OperationPtr operation = allreduce(rank, step);
       const bool overlaps = random_() % 2 == 0;
       program.emplace_back([=, this] {
-        cluster_.submit(rank, request);
-        return overlaps ? nullptr : request;
+        cluster_.submit(rank, operation);
+        return overlaps ? nullptr : operation;
       });
       maybe_save(step);
       program.emplace_back([=, this] {
@@ -86,17 +86,17 @@ class Training {
         return nullptr;
       });
       maybe_save(step + 1);
-      program.emplace_back([request] { return Request(request); });
+      program.emplace_back([operation] { return OperationPtr(operation); });
     }
     program.emplace_back([=, this] { return cluster_.join(rank); });
     program.emplace_back([=, this] { return save(rank, kSteps); });
     return program;
   }
 
-  [[nodiscard]] Request allreduce(int rank, int step) const {
+  [[nodiscard]] OperationPtr allreduce(int rank, int step) const {
     const TensorView tensor = allocate(DType::kFloat32, {kElements});
     for (std::size_t i = 0; i < kElements; ++i) tensor.values<float>()[i] = gradient(rank, step, i);
-    return request_allreduce(tensor, {.name = prefix_ + "w", .compression = kHoldAll});
+    return make_allreduce(tensor, {.name = prefix_ + "w", .compression = kHoldAll});
   }
 
   std::shared_ptr<Completion> save(int rank, int steps) {

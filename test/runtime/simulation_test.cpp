@@ -69,11 +69,11 @@ class RandomJob {
         tensors_(kTensors),
         issued_(size_) {
     for (int rank = 0; rank < size_; ++rank) {
-      cluster_.lane(rank).executor().watch([this, rank](std::span<const WorkPiece> pieces) {
-        for (const auto& [work, offset, units] : pieces) {
+      cluster_.lane(rank).executor().watch([this, rank](std::span<const WorkPiece> segments) {
+        for (const auto& [work, offset, units] : segments) {
           const auto name =
               work->operation() ? std::optional(work->operation()->name) : std::nullopt;
-          issued_[rank].push_back({name, offset, units, pieces.size()});
+          issued_[rank].push_back({name, offset, units, segments.size()});
         }
       });
     }
@@ -99,12 +99,12 @@ class RandomJob {
     int rank;
     std::shared_ptr<Completion> completion;
   };
-  struct IssuedPiece {
+  struct IssuedSegment {
     /// A rank that has joined does not know it.
     std::optional<std::string> name;
     std::size_t offset;
     std::size_t units;
-    std::size_t pieces_in_slice;
+    std::size_t segments_in_slice;
   };
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
@@ -124,7 +124,7 @@ class RandomJob {
   void submit(const Tensor& tensor, int rank) {
     std::optional<Case> spoilt;
     if (rank == tensor.dissenter) spoil(spoilt.emplace(tensor.made), rank, below(3), size_);
-    const Request made = request_for(spoilt ? *spoilt : tensor.made, rank, size_);
+    const OperationPtr made = operation_for(spoilt ? *spoilt : tensor.made, rank, size_);
     submissions_.push_back({&tensor, rank, cluster_.submit(rank, made)});
   }
   void join(int rank) { submissions_.push_back({nullptr, rank, cluster_.join(rank)}); }
@@ -206,11 +206,11 @@ class RandomJob {
   void check_orders() const {
     for (int rank = 1; rank < size_; ++rank) {
       for (std::size_t i = 0; i < std::min(issued_[0].size(), issued_[rank].size()); ++i) {
-        const IssuedPiece& first = issued_[0][i];
-        const IssuedPiece& other = issued_[rank][i];
+        const IssuedSegment& first = issued_[0][i];
+        const IssuedSegment& other = issued_[rank][i];
         ASSERT_TRUE(first.name == (other.name ? other.name : first.name) &&
                     first.offset == other.offset && first.units == other.units &&
-                    first.pieces_in_slice == other.pieces_in_slice)
+                    first.segments_in_slice == other.segments_in_slice)
             << "ranks 0 and " << rank << " issued different orders, from piece " << i << " on";
       }
       if (silent_ == kNobody && !testing::Test::HasFailure()) {
@@ -226,7 +226,7 @@ class RandomJob {
   CaseMaker maker_;
   std::vector<Tensor> tensors_;
   std::vector<Submission> submissions_;
-  std::vector<std::vector<IssuedPiece>> issued_;
+  std::vector<std::vector<IssuedSegment>> issued_;
   int silent_ = kNobody;
   bool forgetful_ = false;
 };
@@ -247,13 +247,13 @@ TEST(ManyRanks, SumInGroupsToTheReferenceBits) {
       continue;
     }
     ++sums;
-    std::vector<Request> requests(cluster.size());
+    std::vector<OperationPtr> operations(cluster.size());
     for (int rank = 0; rank < cluster.size(); ++rank) {
-      requests[rank] = cluster.submit(rank, request_for(made, rank, cluster.size()));
+      operations[rank] = cluster.submit(rank, operation_for(made, rank, cluster.size()));
     }
     for (int rank = 0; rank < cluster.size(); ++rank) {
-      ASSERT_TRUE(cluster.run_until([&] { return requests[rank]->done(); }));
-      ASSERT_EQ(difference(requests[rank]->result, made.calls[rank].expected), "");
+      ASSERT_TRUE(cluster.run_until([&] { return operations[rank]->done(); }));
+      ASSERT_EQ(difference(operations[rank]->result, made.calls[rank].expected), "");
     }
   }
   EXPECT_LT(cluster.network().messages_sent(1), 2 * 150) << "as many as one direct exchange";

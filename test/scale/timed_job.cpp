@@ -30,17 +30,17 @@ TimedJob::Collective TimedJob::submit(const std::string& name, std::size_t eleme
   Collective collective(cluster_.size());
   for (int rank = 0; rank < cluster_.size(); ++rank) {
     collective[rank] = cluster_.submit(
-        rank, request_allreduce(tensor, {.name = name, .priority = priority, .out = tensor}));
+        rank, make_allreduce(tensor, {.name = name, .priority = priority, .out = tensor}));
   }
   return collective;
 }
 
 void TimedJob::wait(const Collective& collective) {
-  for (const Request& request : collective) {
-    if (!cluster_.run_until([&] { return request->done(); }, std::chrono::minutes(10))) {
-      throw std::runtime_error(quote_name(request->name) + " never ends");
+  for (const OperationPtr& operation : collective) {
+    if (!cluster_.run_until([&] { return operation->done(); }, std::chrono::minutes(10))) {
+      throw std::runtime_error(quote_name(operation->name) + " never ends");
     }
-    if (request->error()) std::rethrow_exception(request->error());
+    if (operation->error()) std::rethrow_exception(operation->error());
   }
 }
 

@@ -32,7 +32,7 @@ class TimedJob {
 
  private:
   /// An operation on every rank.
-  using Collective = std::vector<Request>;
+  using Collective = std::vector<OperationPtr>;
 
   Collective submit(const std::string& name, std::size_t elements, int priority = 0);
   void wait(const Collective& collective);

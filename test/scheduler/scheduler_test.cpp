@@ -15,28 +15,28 @@ constexpr SliceLimits kLimits{.slice_bytes = 128, .fusion_bytes = 128};
 constexpr FusionKey kFloats{1};
 constexpr FusionKey kInts{2};
 
-TEST(SliceQueue, AnUrgentJobOvertakesOneUnderWayUnlessThePolicyIsFifo) {
+TEST(SliceQueue, AnUrgentOperationOvertakesOneUnderWayUnlessThePolicyIsFifo) {
   for (const Policy policy : {Policy::kPriority, Policy::kFifo}) {
     SliceQueue queue(policy);
     queue.push({.id = 1, .priority = -5, .units = 300});
-    EXPECT_THAT(queue.pop(kLimits).pieces, ElementsAre(Piece{1, 0, 128}));
+    EXPECT_THAT(queue.pop(kLimits).segments, ElementsAre(Segment{1, 0, 128}));
     queue.push({.id = 2, .priority = 0, .units = 10});
-    std::vector<JobId> order;
-    while (!queue.empty()) order.push_back(queue.pop(kLimits).pieces.at(0).job);
-    const std::vector<JobId> overtaking = {2, 1, 1};
-    const std::vector<JobId> in_turn = {1, 1, 2};
+    std::vector<OperationId> order;
+    while (!queue.empty()) order.push_back(queue.pop(kLimits).segments.at(0).operation);
+    const std::vector<OperationId> overtaking = {2, 1, 1};
+    const std::vector<OperationId> in_turn = {1, 1, 2};
     EXPECT_EQ(order, policy == Policy::kFifo ? in_turn : overtaking);
   }
 }
 
-TEST(SliceQueue, FusesWholeSmallJobsOfOneKind) {
+TEST(SliceQueue, FusesWholeSmallOperationsOfOneKind) {
   SliceQueue queue(Policy::kPriority);
   queue.push({.id = 1, .units = 50, .fusion_key = kFloats});
   queue.push({.id = 2, .units = 10, .fusion_key = kInts});
   queue.push({.id = 3, .units = 100, .fusion_key = kFloats});
   queue.push({.id = 4, .units = 60, .fusion_key = kFloats});
   const Slice slice = queue.pop(kLimits);
-  EXPECT_THAT(slice.pieces, ElementsAre(Piece{1, 0, 50}, Piece{4, 0, 60}));
+  EXPECT_THAT(slice.segments, ElementsAre(Segment{1, 0, 50}, Segment{4, 0, 60}));
   EXPECT_EQ(slice.bytes, 110);
 }
 
@@ -44,17 +44,17 @@ TEST(SliceQueue, FusionCanBeTurnedOff) {
   SliceQueue queue(Policy::kPriority);
   queue.push({.id = 1, .units = 0, .fusion_key = kFloats});
   queue.push({.id = 2, .units = 1, .fusion_key = kFloats});
-  EXPECT_THAT(queue.pop({.slice_bytes = 128}).pieces, ElementsAre(Piece{1, 0, 0}));
+  EXPECT_THAT(queue.pop({.slice_bytes = 128}).segments, ElementsAre(Segment{1, 0, 0}));
 }
 
 TEST(SliceQueue, ALowPriorityEndsDespiteAnEndlessStreamOfHighOnes) {
   SliceQueue queue(Policy::kPriority);
   queue.push({.id = 0, .priority = INT32_MIN, .units = 256});
   std::uint64_t served = 0;
-  for (JobId id = 1; id <= 2 * SliceQueue::kOldestEvery; ++id) {
+  for (OperationId id = 1; id <= 2 * SliceQueue::kOldestEvery; ++id) {
     queue.push({.id = id, .priority = INT32_MAX, .units = 128});
-    const Piece piece = queue.pop(kLimits).pieces.at(0);
-    if (piece.job == 0) served += piece.units;
+    const Segment segment = queue.pop(kLimits).segments.at(0);
+    if (segment.operation == 0) served += segment.units;
   }
   EXPECT_EQ(served, 256);
 }
@@ -63,7 +63,7 @@ TEST(SliceQueue, OffsetsPassFourGiB) {
   SliceQueue queue(Policy::kPriority);
   queue.push({.id = 1, .units = (1ULL << 32) + 5});
   queue.pop({.slice_bytes = 1ULL << 32});
-  EXPECT_THAT(queue.pop(kLimits).pieces, ElementsAre(Piece{1, 1ULL << 32, 5}));
+  EXPECT_THAT(queue.pop(kLimits).segments, ElementsAre(Segment{1, 1ULL << 32, 5}));
 }
 
 TEST(SliceOrder, RanksThatRunAtDifferentSpeedsIssueTheSameSlices) {
@@ -74,19 +74,19 @@ TEST(SliceOrder, RanksThatRunAtDifferentSpeedsIssueTheSameSlices) {
     const auto run = [&](std::size_t rank, std::uint64_t most) {
       for (; most > 0 && ranks[rank].ready(); --most) issued[rank].push_back(ranks[rank].pop());
     };
-    for (JobId id = 0; id < 40; ++id) {
+    for (OperationId id = 0; id < 40; ++id) {
       std::uint64_t position = 0;
       for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
         run(rank, random() % 4);
         position = std::max(position, ranks[rank].promise(random() % 4));
         run(rank, random() % 6);
       }
-      const Job job{.id = id,
-                    .priority = static_cast<int>(random() % 5),
-                    .units = random() % (id % 2 == 0 ? 40 : 1500),
-                    .fusion_key = kFloats};
+      const QueuedOperation operation{.id = id,
+                                      .priority = static_cast<int>(random() % 5),
+                                      .units = random() % (id % 2 == 0 ? 40 : 1500),
+                                      .fusion_key = kFloats};
       const SliceLimits limits{.slice_bytes = 64 * (1 + random() % 3), .fusion_bytes = 128};
-      for (SliceOrder& rank : ranks) rank.admit(position, {job}, limits);
+      for (SliceOrder& rank : ranks) rank.admit(position, {operation}, limits);
     }
     for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
       run(rank, UINT64_MAX);

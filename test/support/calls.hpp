@@ -1,24 +1,24 @@
 // Turns a case into one rank's call: on a simulated rank, or through the public API.
 #pragma once
 
-#include "runtime/api/requests.hpp"
+#include "runtime/api/operations.hpp"
 #include "test/support/cases.hpp"
 
 namespace gradwire::test {
 
-inline Request request_for(const Case& made, int rank, int size) {
+inline OperationPtr operation_for(const Case& made, int rank, int size) {
   const Call& call = made.calls[rank];
   switch (made.kind) {
     case OpKind::kBroadcast:
-      return request_broadcast(call.input, made.root, size, call.plain_options());
+      return make_broadcast(call.input, made.root, size, call.plain_options());
     case OpKind::kAllgather:
-      return request_allgather(call.input, call.plain_options());
+      return make_allgather(call.input, call.plain_options());
     case OpKind::kReduceScatter:
-      return request_reduce_scatter(call.input, rank, size, call.options);
+      return make_reduce_scatter(call.input, rank, size, call.options);
     case OpKind::kAlltoall:
-      return request_alltoall(call.input, call.splits, size, call.plain_options());
+      return make_alltoall(call.input, call.splits, size, call.plain_options());
     default:
-      return request_allreduce(call.input, call.options);
+      return make_allreduce(call.input, call.options);
   }
 }
 

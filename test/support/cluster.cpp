@@ -48,25 +48,25 @@ void Cluster::open_ranks(const Placement& placement, const Settings& settings) {
     Lane& lane = *lanes_.emplace_back(added.open_lane(added.reserve_channel(), ranks, 0));
     if (!settings.shared_memory) continue;
     if (added.topology().hosts() > 1) lane.rules().max_dense_slice_bytes = kRingBytes / 4;
-    lane.fabric().windows_in_use = added.topology().hosts() < added.topology().size();
+    lane.fabric().rings_in_use = added.topology().hosts() < added.topology().size();
     const auto neighbours = static_cast<int>(added.topology().neighbours().size());
     if (neighbours == 1) continue;
     std::shared_ptr<void>& mapping = mappings[host_ids[rank]];
     if (!mapping) {
-      const std::size_t bytes = HostWindow::mapping_bytes(neighbours, kRingBytes);
+      const std::size_t bytes = SharedRing::mapping_bytes(neighbours, kRingBytes);
       mapping = allocate_bytes(bytes);
       std::memset(mapping.get(), 0, bytes);
     }
-    lane.fabric().window.emplace(mapping, neighbours, added.topology().index_of(rank), kRingBytes);
+    lane.fabric().ring.emplace(mapping, neighbours, added.topology().index_of(rank), kRingBytes);
   }
 }
 
-Request Cluster::submit(int rank, Request request) {
-  await_streams(*request, coordinator(rank).gpu());
-  lanes_.at(rank)->names().claim(request->name);
-  coordinator(rank).run(now(rank), [&] { lanes_[rank]->submit(request); });
+OperationPtr Cluster::submit(int rank, OperationPtr operation) {
+  await_streams(*operation, coordinator(rank).gpu());
+  lanes_.at(rank)->names().claim(operation->name);
+  coordinator(rank).run(now(rank), [&] { lanes_[rank]->submit(operation); });
   network_.endpoint(rank).wake(rank);
-  return request;
+  return operation;
 }
 
 std::shared_ptr<Completion> Cluster::join(int rank) {

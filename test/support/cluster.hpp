@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/api/requests.hpp"
+#include "runtime/api/operations.hpp"
 #include "runtime/coordinator.hpp"
 #include "test/support/network.hpp"
 
@@ -20,7 +20,7 @@ std::vector<int> own_hosts(std::size_t ranks);
 
 class Cluster {
  public:
-  /// Ranks with equal `host_ids` share a host, and a window if the settings allow. The seed decides
+  /// Ranks with equal `host_ids` share a host, and a ring if the settings allow. The seed decides
   /// how long each message takes, and when each rank steps.
   Cluster(const std::vector<int>& host_ids, const Settings& settings, unsigned seed = 0);
   /// For timing. Messages take what the model says, and a rank deals with each within a tick.
@@ -34,7 +34,7 @@ class Cluster {
   Coordinator& coordinator(int rank) { return coordinators_.at(rank); }
   [[nodiscard]] const std::string& log(int rank) const { return logs_.at(rank); }
 
-  Request submit(int rank, Request request);
+  OperationPtr submit(int rank, OperationPtr operation);
   std::shared_ptr<Completion> join(int rank);
   /// The rank is not stepped any more once `after` has passed, as after SIGSTOP.
   void stop(int rank, Duration after = {}) { stops_at_.at(rank) = now_ + after; }

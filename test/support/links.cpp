@@ -13,8 +13,8 @@ TimePoint take_turn(TimePoint& free, TimePoint now, Duration length) {
 
 }  // namespace
 
-std::optional<TimePoint> RandomLinks::next_hop(const Parcel& parcel, TimePoint now) {
-  if (parcel.hops_done > 0) return std::nullopt;
+std::optional<TimePoint> RandomLinks::next_hop(const Packet& packet, TimePoint now) {
+  if (packet.hops_done > 0) return std::nullopt;
   return now + Duration(random_() % (longest_delay_.count() + 1));
 }
 
@@ -25,14 +25,14 @@ ModelledLinks::ModelledLinks(std::vector<int> host_ids, const LinkModel& model)
       uplink_free_(host_ids_.size()),
       downlink_free_(host_ids_.size()) {}
 
-std::optional<TimePoint> ModelledLinks::next_hop(const Parcel& parcel, TimePoint now) {
-  if (parcel.hops_done == 0) return take_turn(rank_free_[parcel.source], now, model_.message_gap);
-  const int from = host_ids_[parcel.source];
-  const int to = host_ids_[parcel.destination];
-  if (from == to || parcel.hops_done == 3) return std::nullopt;
+std::optional<TimePoint> ModelledLinks::next_hop(const Packet& packet, TimePoint now) {
+  if (packet.hops_done == 0) return take_turn(rank_free_[packet.source], now, model_.message_gap);
+  const int from = host_ids_[packet.source];
+  const int to = host_ids_[packet.destination];
+  if (from == to || packet.hops_done == 3) return std::nullopt;
   const Duration on_link =
-      from_seconds(static_cast<double>(parcel.bytes + kHeaderBytes) / model_.bytes_per_second);
-  if (parcel.hops_done == 2) return take_turn(downlink_free_.at(to), now, on_link);
+      from_seconds(static_cast<double>(packet.bytes + kHeaderBytes) / model_.bytes_per_second);
+  if (packet.hops_done == 2) return take_turn(downlink_free_.at(to), now, on_link);
   // Its first byte travels on while the last has yet to leave.
   return take_turn(uplink_free_.at(from), now, on_link) - on_link + model_.latency;
 }

@@ -11,7 +11,7 @@
 namespace gradwire::test {
 
 /// A message on its way.
-struct Parcel {
+struct Packet {
   int source = 0;
   int destination = 0;
   std::size_t bytes = 0;
@@ -21,16 +21,16 @@ struct Parcel {
 class Links {
  public:
   virtual ~Links() = default;
-  /// When the parcel ends the hop that it begins `now`; unset if it has arrived. Calls come in the
+  /// When the packet ends the hop that it begins `now`; unset if it has arrived. Calls come in the
   /// order of time.
-  virtual std::optional<TimePoint> next_hop(const Parcel& parcel, TimePoint now) = 0;
+  virtual std::optional<TimePoint> next_hop(const Packet& packet, TimePoint now) = 0;
 };
 
 class RandomLinks final : public Links {
  public:
   RandomLinks(unsigned seed, Duration longest_delay)
       : random_(seed), longest_delay_(longest_delay) {}
-  std::optional<TimePoint> next_hop(const Parcel& parcel, TimePoint now) override;
+  std::optional<TimePoint> next_hop(const Packet& packet, TimePoint now) override;
 
  private:
   std::mt19937_64 random_;
@@ -55,7 +55,7 @@ class ModelledLinks final : public Links {
 
   /// `host_ids` are less than the number of ranks.
   ModelledLinks(std::vector<int> host_ids, const LinkModel& model);
-  std::optional<TimePoint> next_hop(const Parcel& parcel, TimePoint now) override;
+  std::optional<TimePoint> next_hop(const Packet& packet, TimePoint now) override;
 
  private:
   std::vector<int> host_ids_;

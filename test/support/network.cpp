@@ -18,19 +18,19 @@ std::uint64_t Network::key_of(int source, int destination, int tag) {
 }
 
 void Network::launch(Send send) {
-  const Parcel parcel = send.parcel;
-  ++endpoints_[parcel.source].sent;
-  Match& match = matches_[key_of(parcel.source, parcel.destination, send.tag)];
+  const Packet packet = send.packet;
+  ++endpoints_[packet.source].sent;
+  Match& match = matches_[key_of(packet.source, packet.destination, send.tag)];
   move_on(match.sends.emplace_back(std::move(send)), now_);
 }
 
 void Network::move_on(Send& send, TimePoint now) {
-  if (const auto end = links_->next_hop(send.parcel, now)) {
-    ++send.parcel.hops_done;
+  if (const auto end = links_->next_hop(send.packet, now)) {
+    ++send.packet.hops_done;
     return hops_.push({*end, hops_begun_++, &send});
   }
   send.arrived = true;
-  pair_up(key_of(send.parcel.source, send.parcel.destination, send.tag));
+  pair_up(key_of(send.packet.source, send.packet.destination, send.tag));
 }
 
 void Network::advance(TimePoint now) {
@@ -48,7 +48,7 @@ void Network::pair_up(std::uint64_t key) {
   while (!sends.empty() && sends.front().arrived) {
     const Send& send = sends.front();
     if (send.tag != kMail && receives.empty()) break;
-    Endpoint& destination = endpoints_.at(send.parcel.destination);
+    Endpoint& destination = endpoints_.at(send.packet.destination);
     destination.has_news = true;
     if (send.tag == kMail) {
       destination.letters.splice(destination.letters.end(), sends, sends.begin());
@@ -60,7 +60,7 @@ void Network::pair_up(std::uint64_t key) {
     *receive.length = send.bytes.size();
     --send.pending->transfers;
     --receive.pending->transfers;
-    endpoints_[send.parcel.source].has_news = true;
+    endpoints_[send.packet.source].has_news = true;
     sends.pop_front();
     receives.pop_front();
   }
@@ -81,8 +81,8 @@ void Network::Endpoint::receive(int peer, int tag, Bytes room, std::size_t& leng
 }
 
 void Network::Endpoint::post(int peer, std::vector<std::byte> message) {
-  const Parcel parcel{id, peer, message.size()};
-  network.launch({.parcel = parcel, .letter = std::move(message)});
+  const Packet packet{id, peer, message.size()};
+  network.launch({.packet = packet, .letter = std::move(message)});
 }
 
 void Network::Endpoint::allreduce(Bytes /*values*/, DType /*dtype*/, ReduceOp /*op*/,
@@ -94,7 +94,7 @@ bool Network::Endpoint::poll(const Deliver& deliver) {
   if (letters.empty()) return false;
   const Send first = std::move(letters.front());
   letters.pop_front();
-  deliver(first.parcel.source, first.letter);
+  deliver(first.packet.source, first.letter);
   return true;
 }
 

@@ -41,7 +41,7 @@ class Network {
   static constexpr int kMail = -1;
 
   struct Send {
-    Parcel parcel{};
+    Packet packet{};
     int tag = kMail;
     ConstBytes bytes{};
     Pending* pending = nullptr;

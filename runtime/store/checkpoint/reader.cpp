@@ -55,7 +55,7 @@ void copy_rows(const Source& from, const Part& to, std::byte* array) {
 /// Adds the saved residual, divided by `ways`, to the key's.
 void add_residual(const SafetensorsFile& shard, const std::string& name, int ways,
                   KeySnapshot& key) {
-  const Shape& shape = key.holding.info->shape;
+  const Shape& shape = key.key_shard.info->shape;
   const std::size_t count = element_count(shape);
   const std::uint64_t offset = shard.locate(name, DType::kFloat32, count);
   if (!key.residual) {
@@ -109,11 +109,11 @@ void CheckpointReader::verify() const {
 
 void CheckpointReader::restore(std::span<KeySnapshot> keys) const {
   for (std::size_t n = 0; n < keys.size(); ++n) {
-    Holding& holding = keys[n].holding;
+    KeyShard& key_shard = keys[n].key_shard;
     Progress progress = manifest_.keys[n].progress;
     if (saved_ranks_ != ranks_) progress.pushes = 0;
-    std::fill(holding.progress.begin(), holding.progress.end(), progress);
-    holding.multipliers = manifest_.keys[n].multipliers;
+    std::fill(key_shard.progress.begin(), key_shard.progress.end(), progress);
+    key_shard.multipliers = manifest_.keys[n].multipliers;
     keys[n].residual.reset();
   }
   for (int shard = 0; shard < saved_ranks_; ++shard) restore_from(shard, keys);
@@ -133,12 +133,12 @@ void CheckpointReader::restore_from(int shard, std::span<KeySnapshot> keys) cons
   const bool same_ranks = saved_ranks_ == ranks_;
   for (std::size_t n = 0; n < keys.size(); ++n) {
     const SavedKey& key = manifest_.keys[n];
-    const Holding& holding = keys[n].holding;
+    const KeyShard& key_shard = keys[n].key_shard;
     if (const auto name = tensor_name(n, kResidualArray);
         tensors.contains(name) && (!same_ranks || shard == rank_)) {
       add_residual(tensors, name, same_ranks ? 1 : ranks_, keys[n]);
     }
-    const DType dtype = holding.values.dtype;
+    const DType dtype = key_shard.values.dtype;
     const std::size_t unit = unit_elements(key.description);
     const auto copy_part = key.description.table ? copy_rows : copy_range;
     for (const SavedPart& saved : key.parts) {
@@ -148,8 +148,8 @@ void CheckpointReader::restore_from(int shard, std::span<KeySnapshot> keys) cons
         const auto offset =
             tensors.locate(tensor_name(n, names[i]), dtype, saved.part.count * unit);
         copy_part({tensors.file(), offset, saved.part, unit * size_of(dtype)},
-                  holding.info->layout.part(rank_),
-                  address(i == 0 ? holding.values : holding.state[i - 1]));
+                  key_shard.info->layout.part(rank_),
+                  address(i == 0 ? key_shard.values : key_shard.state[i - 1]));
       }
     }
   }

@@ -113,12 +113,12 @@ Fingerprint write_shard(const fs::path& file, std::span<const KeySnapshot> keys,
   const auto names = optimizer ? state_names(*optimizer) : std::vector<std::string_view>();
   NamedTensors tensors;
   for (std::size_t n = 0; n < keys.size(); ++n) {
-    const auto& [holding, residual] = keys[n];
+    const auto& [key_shard, residual] = keys[n];
     if (residual) tensors.emplace_back(tensor_name(n, kResidualArray), *residual);
-    if (holding.values.shape[0] == 0) continue;
-    tensors.emplace_back(tensor_name(n, kValuesArray), holding.values);
-    for (std::size_t i = 0; i < holding.state.size(); ++i) {
-      tensors.emplace_back(tensor_name(n, names[i]), holding.state[i]);
+    if (key_shard.values.shape[0] == 0) continue;
+    tensors.emplace_back(tensor_name(n, kValuesArray), key_shard.values);
+    for (std::size_t i = 0; i < key_shard.state.size(); ++i) {
+      tensors.emplace_back(tensor_name(n, names[i]), key_shard.state[i]);
     }
   }
   // Under NFS a host may go on believing that a folder is missing. Trying to make it asks the

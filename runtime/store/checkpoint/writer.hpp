@@ -23,7 +23,7 @@ inline constexpr std::string_view kResidualArray = "residual";
 
 /// What one rank saves of a key.
 struct KeySnapshot {
-  Holding holding;
+  KeyShard key_shard;
   /// Of the whole key, from this rank's compressed pushes.
   std::optional<TensorView> residual{};
 };

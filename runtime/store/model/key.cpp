@@ -32,21 +32,21 @@ std::string describe(const KeyDescription& key) {
                      to_string(key.shape));
 }
 
-Holding::Holding(std::shared_ptr<const KeyInfo> key, int shard)
+KeyShard::KeyShard(std::shared_ptr<const KeyInfo> key, int shard)
     : info(std::move(key)), progress(info->layout.pieces_on(shard)) {
   Shape shape{static_cast<std::int64_t>(info->layout.part(shard).count)};
   if (info->table) shape.push_back(info->shape[1]);
   values = allocate(master_type(info->dtype), shape);
 }
 
-void Holding::allocate_state(const std::optional<Optimizer>& optimizer) {
+void KeyShard::allocate_state(const std::optional<Optimizer>& optimizer) {
   const std::size_t arrays =
       optimizer && is_floating(info->dtype) ? state_names(*optimizer).size() : 0;
   while (state.size() < arrays) state.push_back(allocate(values.dtype, values.shape));
   state.resize(arrays);
 }
 
-void Holding::reset_state(const Optimizer& optimizer, std::size_t first) {
+void KeyShard::reset_state(const Optimizer& optimizer, std::size_t first) {
   const double start = optimizer.initial_accumulator_value;
   for (std::size_t i = first; i < state.size(); ++i) {
     if (values.dtype == DType::kFloat32) {
@@ -59,12 +59,13 @@ void Holding::reset_state(const Optimizer& optimizer, std::size_t first) {
   for (Progress& piece : progress) piece.updates = 0;
 }
 
-double Holding::rate(const Optimizer& optimizer, std::size_t slot) const {
-  return scheduled_rate(optimizer.schedule, *optimizer.lr, progress[slot].rounds) * multipliers.lr;
+double KeyShard::rate(const Optimizer& optimizer, std::size_t position) const {
+  return scheduled_rate(optimizer.schedule, *optimizer.lr, progress[position].rounds) *
+         multipliers.lr;
 }
 
-void Holding::update(const std::optional<Optimizer>& optimizer, std::size_t slot,
-                     std::span<const Run> runs, double clip_factor) {
+void KeyShard::update(const std::optional<Optimizer>& optimizer, std::size_t position,
+                      std::span<const Run> runs, double clip_factor) {
   if (!optimizer || !is_floating(values.dtype)) {
     for (const Run& run : runs) {
       convert(values.dtype, run.gradient, values.dtype, address(values, run.offset), run.count);
@@ -73,9 +74,9 @@ void Holding::update(const std::optional<Optimizer>& optimizer, std::size_t slot
   }
   UpdateArrays arrays{.dtype = values.dtype, .values = address(values)};
   for (std::size_t i = 0; i < state.size(); ++i) arrays.state[i] = address(state[i]);
-  const UpdateStep step{.rate = rate(*optimizer, slot),
+  const UpdateStep step{.rate = rate(*optimizer, position),
                         .weight_decay = *optimizer->weight_decay * multipliers.weight_decay,
-                        .number = ++progress[slot].updates,
+                        .number = ++progress[position].updates,
                         .clip_factor = clip_factor};
   apply_update(*optimizer, step, arrays, runs);
 }

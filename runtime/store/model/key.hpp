@@ -50,9 +50,9 @@ struct Progress {
 };
 
 /// One shard's part of a key. Copies share their arrays.
-struct Holding {
+struct KeyShard {
   /// Allocates the values, and leaves them unset.
-  Holding(std::shared_ptr<const KeyInfo> key, int shard);
+  KeyShard(std::shared_ptr<const KeyInfo> key, int shard);
 
   /// Gives it the arrays that `optimizer` needs, reusing its own. It writes to none of them.
   void allocate_state(const std::optional<Optimizer>& optimizer);
@@ -60,9 +60,9 @@ struct Holding {
   void reset_state(const Optimizer& optimizer, std::size_t first = 0);
 
   /// The rate of a piece's next update.
-  [[nodiscard]] double rate(const Optimizer& optimizer, std::size_t slot) const;
+  [[nodiscard]] double rate(const Optimizer& optimizer, std::size_t position) const;
   /// Runs the optimizer on `runs` of a piece; with none, their gradients replace the values.
-  void update(const std::optional<Optimizer>& optimizer, std::size_t slot,
+  void update(const std::optional<Optimizer>& optimizer, std::size_t position,
               std::span<const Run> runs, double clip_factor = 1);
 
   std::shared_ptr<const KeyInfo> info;

@@ -48,9 +48,9 @@ Piece Layout::piece(std::size_t index) const {
   const auto shard = static_cast<int>((first_shard_ + index % parts_) % ranks_);
   if (table_) return {.shard = shard, .count = elements_on(shard)};
   const std::size_t start = index % parts_ * pieces_per_part_;
-  const std::size_t slot = index / parts_;
-  const std::size_t first = boundary(start + slot);
-  return {shard, slot, first, boundary(start + slot + 1) - first, first - boundary(start)};
+  const std::size_t position = index / parts_;
+  const std::size_t first = boundary(start + position);
+  return {shard, position, first, boundary(start + position + 1) - first, first - boundary(start)};
 }
 
 std::size_t Layout::part_index(int shard) const {

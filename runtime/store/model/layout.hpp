@@ -22,7 +22,7 @@ struct Part {
 struct Piece {
   int shard = 0;
   /// Its position among that shard's pieces of the key.
-  std::size_t slot = 0;
+  std::size_t position = 0;
   /// Messages address elements [first, first + count): of a dense key, or of a table's part.
   std::size_t first = 0;
   std::size_t count = 0;

@@ -27,8 +27,8 @@ Outbox::Outbox(ServiceHost& host, Channel channel)
       peers_(host.shape().ranks) {}
 
 void Outbox::enqueue(int priority, std::size_t fragments, Emit emit) {
-  queue_.push({.id = next_job_, .priority = priority, .units = fragments, .max_units = 1});
-  queued_.emplace(next_job_++, Queued{fragments, std::move(emit)});
+  queue_.push({.id = next_id_, .priority = priority, .units = fragments, .max_units = 1});
+  queued_.emplace(next_id_++, Queued{fragments, std::move(emit)});
 }
 
 WireWriter& Outbox::fragment_to(int peer, std::size_t bytes) {
@@ -77,10 +77,10 @@ void Outbox::on_ack(int peer, WireReader& reader) {
 bool Outbox::step() {
   bytes_this_step_ = 0;
   while (!queue_.empty() && window_open() && bytes_this_step_ < kStepBytes) {
-    const gradwire::Piece next = queue_.pop({.slice_bytes = 1}).pieces.front();
-    Queued& job = queued_.at(next.job);
-    job.emit(next.offset);
-    if (next.offset + 1 == job.fragments) queued_.erase(next.job);
+    const Segment next = queue_.pop({.slice_bytes = 1}).segments.front();
+    Queued& queued = queued_.at(next.operation);
+    queued.emit(next.offset);
+    if (next.offset + 1 == queued.fragments) queued_.erase(next.operation);
   }
   const bool worked = !written_to_.empty();
   for (const int peer : written_to_) {

@@ -69,8 +69,8 @@ class Outbox {
   Channel channel_;
   Pacer pacer_;
   SliceQueue queue_;
-  std::unordered_map<JobId, Queued> queued_;
-  JobId next_job_ = 0;
+  std::unordered_map<OperationId, Queued> queued_;
+  OperationId next_id_ = 0;
   std::vector<Peer> peers_;
   std::vector<int> written_to_;
   std::size_t bytes_in_flight_ = 0;

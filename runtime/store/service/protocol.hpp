@@ -18,17 +18,17 @@
 namespace gradwire::store {
 
 enum class Record : std::uint8_t {
-  kAckRequest,  // the message counts against its sender's window
-  kAck,         // how many of those have arrived since the last kAck, and the pacer's window
-  kRequest,     // worker to shard: a Request
-  kApplied,     // shard to worker: one piece of this ticket's push has left its queue
-  kFailed,      // shard to worker, ahead of kApplied or kReply: a ticket and a Failure
-  kReply,       // shard to worker: a ticket, a fragment and its values
-  kStanding,    // worker to all: a Standing
-  kSquares,     // shard to a push call's tallier: one piece's share of the norm
-  kNorm,        // and back
-  kMeeting,     // a rank's word in a collective call
-  kInquiry,     // worker to all: what holds up my requests?
+  kAckRequest,   // the message counts against its sender's window
+  kAck,          // how many of those have arrived since the last kAck, and the pacer's window
+  kRequest,      // worker to shard: a Request
+  kApplied,      // shard to worker: one piece of this ticket's push has left its queue
+  kFailed,       // shard to worker, ahead of kApplied or kReply: a ticket and a Failure
+  kReply,        // shard to worker: a ticket, a fragment and its values
+  kWorkerState,  // worker to all: a WorkerState
+  kSquares,      // shard to a push call's tallier: one piece's share of the norm
+  kNorm,         // and back
+  kAllgather,    // a rank's word in a collective call
+  kInquiry,      // worker to all: what holds up my requests?
   kAnswer,
 };
 
@@ -55,7 +55,7 @@ constexpr std::string_view noun(Verb verb) {
 constexpr bool pushes(Verb verb) { return verb == Verb::kPush || verb == Verb::kPushPull; }
 /// Whether its gradient goes into a sum.
 constexpr bool sums(Verb verb) { return pushes(verb) || verb == Verb::kPreview; }
-/// Whether a shard takes it on arrival, outside the worker's lane.
+/// Whether a shard takes it on arrival, outside the worker's queue.
 constexpr bool deposits(Verb verb) {
   return verb == Verb::kStage || verb == Verb::kOverwrite || verb == Verb::kAssign;
 }

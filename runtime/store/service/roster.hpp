@@ -10,7 +10,7 @@
 
 namespace gradwire::store {
 
-struct Standing {
+struct WorkerState {
   enum State : std::uint8_t {
     kWorking,
     kClosed,
@@ -31,24 +31,24 @@ struct Standing {
     writer.choice(state);
     writer.number(drained ? 1 : 0);
   }
-  static Standing read(WireReader& reader) {
+  static WorkerState read(WireReader& reader) {
     return {reader.number(), reader.choice(kLost), reader.number(1) == 1};
   }
 };
 
 class Roster {
  public:
-  explicit Roster(int ranks) : standings_(ranks) {}
+  explicit Roster(int ranks) : worker_states_(ranks) {}
 
-  [[nodiscard]] int size() const { return static_cast<int>(standings_.size()); }
-  [[nodiscard]] const Standing& operator[](int rank) const { return standings_[rank]; }
+  [[nodiscard]] int size() const { return static_cast<int>(worker_states_.size()); }
+  [[nodiscard]] const WorkerState& operator[](int rank) const { return worker_states_[rank]; }
 
-  void update(int rank, Standing standing) {
-    standings_[rank] = standing;
+  void update(int rank, WorkerState worker_state) {
+    worker_states_[rank] = worker_state;
     oldest_epoch_ = UINT64_MAX;
     all_drained_ = true;
-    for (const Standing& each : standings_) {
-      if (each.state == Standing::kWorking) oldest_epoch_ = std::min(oldest_epoch_, each.epoch);
+    for (const WorkerState& each : worker_states_) {
+      if (each.state == WorkerState::kWorking) oldest_epoch_ = std::min(oldest_epoch_, each.epoch);
       all_drained_ = all_drained_ && each.drained;
     }
   }
@@ -58,7 +58,7 @@ class Roster {
   [[nodiscard]] bool all_drained() const { return all_drained_; }
 
  private:
-  std::vector<Standing> standings_;
+  std::vector<WorkerState> worker_states_;
   std::uint64_t oldest_epoch_ = 0;
   bool all_drained_ = false;
 };

@@ -50,19 +50,19 @@ void check_bounds(const KeyInfo& key, const Piece& piece, const Request& request
   }
 }
 
-void write_values(const Holding& holding, const Piece& piece, const Request& request,
+void write_values(const KeyShard& key_shard, const Piece& piece, const Request& request,
                   WireWriter& writer) {
-  const DType dtype = holding.info->dtype;
+  const DType dtype = key_shard.info->dtype;
   if (request.sparse) {
     // Asking for all the rows first lets their cache misses overlap.
-    for_each_run(*holding.info, piece, request, [&](std::size_t offset, std::size_t) {
-      __builtin_prefetch(address(holding.values, offset));
+    for_each_run(*key_shard.info, piece, request, [&](std::size_t offset, std::size_t) {
+      __builtin_prefetch(address(key_shard.values, offset));
     });
   }
-  for_each_run(*holding.info, piece, request, [&](std::size_t offset, std::size_t count) {
-    const std::byte* values = address(holding.values, offset);
-    if (dtype == holding.values.dtype) return writer.raw({values, count * size_of(dtype)});
-    convert(holding.values.dtype, values, dtype, writer.extend(count * size_of(dtype)).data(),
+  for_each_run(*key_shard.info, piece, request, [&](std::size_t offset, std::size_t count) {
+    const std::byte* values = address(key_shard.values, offset);
+    if (dtype == key_shard.values.dtype) return writer.raw({values, count * size_of(dtype)});
+    convert(key_shard.values.dtype, values, dtype, writer.extend(count * size_of(dtype)).data(),
             count);
   });
 }
@@ -77,13 +77,13 @@ Server::Server(int rank, StoreOptions options, const Roster& roster, Outbox& out
       stats_(stats),
       tally_(outbox, roster.size()) {}
 
-void Server::install(Holding holding) {
-  if (const std::size_t id = holding.info->id; id < keys_.size()) {
-    keys_[id].holding = std::move(holding);
+void Server::install(KeyShard key_shard) {
+  if (const std::size_t id = key_shard.info->id; id < keys_.size()) {
+    keys_[id].key_shard = std::move(key_shard);
     return;
   }
-  std::vector<ServedPiece> pieces(holding.progress.size());
-  keys_.push_back({std::move(holding), std::move(pieces)});
+  std::vector<ServedPiece> pieces(key_shard.progress.size());
+  keys_.push_back({std::move(key_shard), std::move(pieces)});
 }
 
 void Server::truncate(std::size_t id) {
@@ -93,13 +93,13 @@ void Server::truncate(std::size_t id) {
 void Server::on_request(int worker, Request request) {
   WireReader::require(request.key < keys_.size());
   ServedKey& key = keys_[request.key];
-  const KeyInfo& info = *key.holding.info;
+  const KeyInfo& info = *key.key_shard.info;
   WireReader::require(request.piece < info.layout.piece_count());
   const Piece where = info.layout.piece(request.piece);
   WireReader::require(where.shard == rank_);
   check_bounds(info, where, request);
 
-  ServedPiece& piece = key.pieces[where.slot];
+  ServedPiece& piece = key.pieces[where.position];
   piece.key = &key;
   piece.where = where;
   if (deposits(request.verb)) return deposit(piece, worker, request);
@@ -107,13 +107,13 @@ void Server::on_request(int worker, Request request) {
   SharedBytes storage =
       request.kind == PushKind::kStaged ? claim_staged(piece, worker, request) : nullptr;
   // A shard's first piece of a key stands for the key's round.
-  const bool counts = options_.mode == StoreMode::kSync && where.slot == 0 &&
-                      pushes(request.verb) && request.last && !piece.lanes.contains(worker);
-  piece.lanes[worker].append(std::move(request), std::move(storage));
+  const bool counts = options_.mode == StoreMode::kSync && where.position == 0 &&
+                      pushes(request.verb) && request.last && !piece.queues.contains(worker);
+  piece.queues[worker].append(std::move(request), std::move(storage));
   if (counts && absent(piece, -1).late == 0) ++stats_.times_last[worker];
   advance(piece);
-  if (const auto lane = piece.lanes.find(worker); lane != piece.lanes.end()) {
-    lane->second.keep_last();
+  if (const auto queue = piece.queues.find(worker); queue != piece.queues.end()) {
+    queue->second.keep_last();
   }
 }
 
@@ -144,10 +144,10 @@ std::map<std::size_t, RankSet> Server::holdups(int worker) const {
   std::map<std::size_t, RankSet> found;
   for (const ServedKey& key : keys_) {
     for (const ServedPiece& piece : key.pieces) {
-      if (!piece.lanes.contains(worker)) continue;
+      if (!piece.queues.contains(worker)) continue;
       for (int other = 0; other < roster_.size(); ++other) {
         if (other != worker && holds_up(piece, other, worker)) {
-          found[key.holding.info->id].insert(other);
+          found[key.key_shard.info->id].insert(other);
         }
       }
     }
@@ -165,9 +165,9 @@ void Server::advance(ServedPiece& piece) {
 
 /// Moves on to the oldest epoch that is asked for, unless an older request may still arrive.
 bool Server::enter_epoch(ServedPiece& piece) const {
-  if (piece.lanes.empty()) return false;
+  if (piece.queues.empty()) return false;
   std::uint64_t epoch = UINT64_MAX;
-  for (const auto& [worker, lane] : piece.lanes) epoch = std::min(epoch, lane.head().epoch);
+  for (const auto& [worker, queue] : piece.queues) epoch = std::min(epoch, queue.head().epoch);
   if (epoch > roster_.oldest_epoch()) return false;
   if (options_.staleness && (epoch != piece.epoch || piece.pushes.empty())) {
     piece.pushes.assign(roster_.size(), 0);
@@ -177,30 +177,30 @@ bool Server::enter_epoch(ServedPiece& piece) const {
 }
 
 void Server::start_replies(ServedPiece& piece) {
-  for (auto& [worker, lane] : piece.lanes) {
-    if (!lane.has_read() || lane.head().epoch != piece.epoch) continue;
-    if (options_.staleness && lane.head().verb == Verb::kPull) {
+  for (auto& [worker, queue] : piece.queues) {
+    if (!queue.has_read() || queue.head().epoch != piece.epoch) continue;
+    if (options_.staleness && queue.head().verb == Verb::kPull) {
       const Absent slow = absent(piece, worker);
       if (slow.lost) {
-        notify_failure(worker, lane.head().ticket, {Failure::kWorkerLost, *slow.lost});
+        notify_failure(worker, queue.head().ticket, {Failure::kWorkerLost, *slow.lost});
       } else if (slow.late > 0) {
         continue;
       }
     }
-    lane.begin_reply();
-    outbox_.enqueue(lane.head().priority, 1,
+    queue.begin_reply();
+    outbox_.enqueue(queue.head().priority, 1,
                     [this, &piece, to = worker](std::size_t) { reply(piece, to); });
   }
 }
 
 void Server::reply(ServedPiece& piece, int worker) {
-  const Holding& holding = piece.key->holding;
-  Lane& lane = piece.lanes.at(worker);
-  const Request& request = lane.head();
+  const KeyShard& key_shard = piece.key->key_shard;
+  RequestQueue& queue = piece.queues.at(worker);
+  const Request& request = queue.head();
   const bool number = reads_number(request.verb);
   const std::size_t bytes =
       number ? sizeof(double)
-             : elements_in(*holding.info, piece.where, request) * size_of(holding.info->dtype);
+             : elements_in(*key_shard.info, piece.where, request) * size_of(key_shard.info->dtype);
 
   WireWriter& writer = outbox_.fragment_to(worker, bytes);
   writer.choice(Record::kReply);
@@ -214,18 +214,18 @@ void Server::reply(ServedPiece& piece, int worker) {
   } else if (request.verb == Verb::kSum) {
     writer.raw(*(piece.kept_sum ? piece.kept_sum : as_reply(piece, {})));
   } else {
-    write_values(holding, piece.where, request, writer);
+    write_values(key_shard, piece.where, request, writer);
   }
-  lane.pop_read();
-  if (lane.empty()) piece.lanes.erase(worker);
+  queue.pop_read();
+  if (queue.empty()) piece.queues.erase(worker);
   advance(piece);
 }
 
 double Server::number_for(const ServedPiece& piece, Verb verb) const {
   if (verb == Verb::kRate) {
-    return optimizer_ ? piece.key->holding.rate(*optimizer_, piece.where.slot) : 0.0;
+    return optimizer_ ? piece.key->key_shard.rate(*optimizer_, piece.where.position) : 0.0;
   }
-  return static_cast<double>(std::ranges::count_if(piece.lanes, [&](const auto& entry) {
+  return static_cast<double>(std::ranges::count_if(piece.queues, [&](const auto& entry) {
     return entry.second.has_push() && entry.second.head().epoch == piece.epoch;
   }));
 }
@@ -233,8 +233,8 @@ double Server::number_for(const ServedPiece& piece, Verb verb) const {
 bool Server::run_round(ServedPiece& piece) {
   const Absent missing = absent(piece, -1);
   if (missing.late > 0 && !missing.lost) return false;
-  for (const auto& [worker, lane] : piece.lanes) {
-    if (lane.has_push() && lane.head().epoch == piece.epoch) piece.pushers.push_back(worker);
+  for (const auto& [worker, queue] : piece.queues) {
+    if (queue.has_push() && queue.head().epoch == piece.epoch) piece.pushers.push_back(worker);
   }
   if (piece.pushers.empty()) return false;
   if (missing.lost) {
@@ -242,15 +242,15 @@ bool Server::run_round(ServedPiece& piece) {
     return true;
   }
 
-  const PushCall call = piece.lanes.at(piece.pushers.front()).head().call;
+  const PushCall call = piece.queues.at(piece.pushers.front()).head().call;
   for (const int worker : piece.pushers) {
-    if (!clips() || piece.lanes.at(worker).head().call.id == call.id) continue;
+    if (!clips() || piece.queues.at(worker).head().call.id == call.id) continue;
     release_pushes(piece, Failure{Failure::kCallsDiffer, worker});
     return true;
   }
   if (clips() && call.id != 0) {
     piece.clipping = sum_pushes(piece, false);
-    tally_.report(call, sum_of_squares(piece.key->holding.values.dtype, piece.clipping->runs));
+    tally_.report(call, sum_of_squares(piece.key->key_shard.values.dtype, piece.clipping->runs));
     awaiting_norm_[call.id].push_back(&piece);
     return false;
   }
@@ -260,10 +260,10 @@ bool Server::run_round(ServedPiece& piece) {
 }
 
 bool Server::run_first_push(ServedPiece& piece) {
-  const auto ready = std::find_if(piece.lanes.begin(), piece.lanes.end(), [&](const auto& entry) {
+  const auto ready = std::find_if(piece.queues.begin(), piece.queues.end(), [&](const auto& entry) {
     return entry.second.has_push() && entry.second.head().epoch == piece.epoch;
   });
-  if (ready == piece.lanes.end()) return false;
+  if (ready == piece.queues.end()) return false;
   piece.pushers = {ready->first};
   if (options_.staleness) ++piece.pushes[ready->first];
   update(piece, sum_pushes(piece, true), 1);
@@ -273,19 +273,19 @@ bool Server::run_first_push(ServedPiece& piece) {
 
 RoundSum Server::sum_pushes(const ServedPiece& piece, bool may_borrow) {
   std::vector<const Request*> fragments;
-  for (const int worker : piece.pushers) piece.lanes.at(worker).list_push(fragments);
+  for (const int worker : piece.pushers) piece.queues.at(worker).list_push(fragments);
   const auto whole = std::ranges::find(fragments, PushKind::kSum, &Request::kind);
   if (whole != fragments.end()) fragments = {*whole};
-  return sum_round(*piece.key->holding.info, piece.where, fragments, may_borrow);
+  return sum_round(*piece.key->key_shard.info, piece.where, fragments, may_borrow);
 }
 
 void Server::update(ServedPiece& piece, const RoundSum& sum, double clip_factor) {
   apply_overwrites(piece);
-  const auto keeps = [&](int worker) { return piece.lanes.at(worker).head().keep_sum; };
+  const auto keeps = [&](int worker) { return piece.queues.at(worker).head().keep_sum; };
   piece.kept_sum = std::ranges::any_of(piece.pushers, keeps) ? as_reply(piece, sum) : nullptr;
-  Holding& holding = piece.key->holding;
-  holding.update(optimizer_, piece.where.slot, sum.runs, clip_factor);
-  Progress& progress = holding.progress[piece.where.slot];
+  KeyShard& key_shard = piece.key->key_shard;
+  key_shard.update(optimizer_, piece.where.position, sum.runs, clip_factor);
+  Progress& progress = key_shard.progress[piece.where.position];
   if (options_.mode == StoreMode::kSync || ++progress.pushes >= roster_.size()) {
     ++progress.rounds;
     progress.pushes = 0;
@@ -294,16 +294,16 @@ void Server::update(ServedPiece& piece, const RoundSum& sum, double clip_factor)
 
 void Server::release_pushes(ServedPiece& piece, std::optional<Failure> failure) {
   for (const int worker : piece.pushers) {
-    Lane& lane = piece.lanes.at(worker);
-    const Request& push = lane.head();
+    RequestQueue& queue = piece.queues.at(worker);
+    const Request& push = queue.head();
     if (failure) {
       // The other pieces of its call must not wait for this one's share of the norm.
       if (push.call.id != 0) tally_.report(push.call, std::nullopt);
       notify_failure(worker, push.ticket, *failure);
     }
     outbox_.notice(worker, Record::kApplied).number(push.ticket);
-    lane.pop_push();
-    if (lane.empty()) piece.lanes.erase(worker);
+    queue.pop_push();
+    if (queue.empty()) piece.queues.erase(worker);
   }
   piece.pushers.clear();
 }
@@ -316,8 +316,8 @@ void Server::notify_failure(int worker, Ticket ticket, Failure failure) {
 }
 
 bool Server::takes_part(const ServedPiece& piece, int worker) const {
-  const auto lane = piece.lanes.find(worker);
-  if (lane != piece.lanes.end()) return lane->second.head().epoch <= piece.epoch;
+  const auto queue = piece.queues.find(worker);
+  if (queue != piece.queues.end()) return queue->second.head().epoch <= piece.epoch;
   return !roster_[worker].excused(piece.epoch);
 }
 
@@ -327,11 +327,11 @@ bool Server::holds_up(const ServedPiece& piece, int worker, int reader) const {
     return !piece.pushes.empty() &&
            piece.pushes[reader] - piece.pushes[worker] > *options_.staleness;
   }
-  const auto lane = piece.lanes.find(worker);
-  if (lane == piece.lanes.end()) return true;
+  const auto queue = piece.queues.find(worker);
+  if (queue == piece.queues.end()) return true;
   const bool both_preview =
-      reader >= 0 && lane->second.has_preview() && piece.lanes.at(reader).has_preview();
-  return !lane->second.has_push() && !both_preview;
+      reader >= 0 && queue->second.has_preview() && piece.queues.at(reader).has_preview();
+  return !queue->second.has_push() && !both_preview;
 }
 
 Server::Absent Server::absent(const ServedPiece& piece, int reader) const {
@@ -339,7 +339,7 @@ Server::Absent Server::absent(const ServedPiece& piece, int reader) const {
   for (int worker = 0; worker < roster_.size(); ++worker) {
     if (!holds_up(piece, worker, reader)) continue;
     ++found.late;
-    if (roster_[worker].state == Standing::kLost && !piece.lanes.contains(worker)) {
+    if (roster_[worker].state == WorkerState::kLost && !piece.queues.contains(worker)) {
       found.lost = worker;
     }
   }

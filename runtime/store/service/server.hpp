@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "runtime/store/model/key.hpp"
-#include "runtime/store/service/lane.hpp"
 #include "runtime/store/service/norm.hpp"
 #include "runtime/store/service/outbox.hpp"
+#include "runtime/store/service/request_queue.hpp"
 #include "runtime/store/service/roster.hpp"
 #include "runtime/store/service/round.hpp"
 
@@ -23,11 +23,11 @@ class Server {
   Server(int rank, StoreOptions options, const Roster& roster, Outbox& outbox, Stats& stats);
 
   /// Adds the key with the next id, or replaces what is held of an older one.
-  void install(Holding holding);
+  void install(KeyShard key_shard);
   /// Forgets the keys from `id` on, which nobody has used.
   void truncate(std::size_t id);
-  [[nodiscard]] const Holding& holding(std::size_t id) const { return keys_[id].holding; }
-  /// The holdings must have the state arrays that it needs.
+  [[nodiscard]] const KeyShard& key_shard(std::size_t id) const { return keys_[id].key_shard; }
+  /// The key shards must have the state arrays that it needs.
   void set_optimizer(std::optional<Optimizer> optimizer) { optimizer_ = std::move(optimizer); }
   [[nodiscard]] bool clips() const { return optimizer_ && optimizer_->clip_norm; }
 
@@ -53,7 +53,7 @@ class Server {
     ServedKey* key = nullptr;
     Piece where{};
     /// By worker. None is empty.
-    std::map<int, Lane> lanes{};
+    std::map<int, RequestQueue> queues{};
     /// The epoch whose requests it is serving.
     std::uint64_t epoch = 0;
     /// Under a staleness bound, each worker's pushes in this epoch.
@@ -69,7 +69,7 @@ class Server {
     SharedBytes kept_sum{};
   };
   struct ServedKey {
-    Holding holding;
+    KeyShard key_shard;
     std::vector<ServedPiece> pieces;
   };
   /// Who keeps a round or a stale pull waiting.
@@ -92,7 +92,7 @@ class Server {
   void reply(ServedPiece& piece, int worker);
   [[nodiscard]] double number_for(const ServedPiece& piece, Verb verb) const;
 
-  /// Each returns whether any push left its lane.
+  /// Each returns whether any push left its queue.
   bool run_round(ServedPiece& piece);
   bool run_first_push(ServedPiece& piece);
   static RoundSum sum_pushes(const ServedPiece& piece, bool may_borrow);

@@ -27,10 +27,10 @@ void Server::apply_overwrites() {
 
 void Server::apply_overwrites(ServedPiece& piece) {
   for (const auto& [worker, overwrite] : piece.overwrites) {
-    const Holding& holding = piece.key->holding;
-    const DType dtype = holding.info->dtype;
-    convert(dtype, overwrite.values->data(), holding.values.dtype,
-            address(holding.values, overwrite.offset), overwrite.values->size() / size_of(dtype));
+    const KeyShard& key_shard = piece.key->key_shard;
+    const DType dtype = key_shard.info->dtype;
+    convert(dtype, overwrite.values->data(), key_shard.values.dtype,
+            address(key_shard.values, overwrite.offset), overwrite.values->size() / size_of(dtype));
   }
   piece.overwrites.clear();
 }
@@ -45,11 +45,11 @@ SharedBytes Server::claim_staged(ServedPiece& piece, int worker, Request& reques
 }
 
 SharedBytes Server::as_reply(const ServedPiece& piece, const RoundSum& sum) {
-  const Holding& holding = piece.key->holding;
-  const DType dtype = holding.info->dtype;
+  const KeyShard& key_shard = piece.key->key_shard;
+  const DType dtype = key_shard.info->dtype;
   const auto values = std::make_shared<std::vector<std::byte>>(piece.where.count * size_of(dtype));
   for (const Run& run : sum.runs) {
-    convert(holding.values.dtype, run.gradient, dtype,
+    convert(key_shard.values.dtype, run.gradient, dtype,
             values->data() + (run.offset - piece.where.offset) * size_of(dtype), run.count);
   }
   return values;
@@ -59,23 +59,23 @@ void Server::answer_previews(ServedPiece& piece) {
   const auto previews = [&](const auto& entry) {
     return entry.second.has_preview() && entry.second.head().epoch == piece.epoch;
   };
-  const auto reader = std::ranges::find_if(piece.lanes, previews);
-  if (reader == piece.lanes.end()) return;
+  const auto reader = std::ranges::find_if(piece.queues, previews);
+  if (reader == piece.queues.end()) return;
   const Absent missing = absent(piece, reader->first);
   if (missing.late > 0 && !missing.lost) return;
 
-  for (const auto& [worker, lane] : piece.lanes) {
-    const bool has_term = lane.has_push() || lane.has_preview();
-    if (has_term && lane.head().epoch == piece.epoch) piece.pushers.push_back(worker);
+  for (const auto& [worker, queue] : piece.queues) {
+    const bool has_term = queue.has_push() || queue.has_preview();
+    if (has_term && queue.head().epoch == piece.epoch) piece.pushers.push_back(worker);
   }
   const SharedBytes answer = as_reply(piece, sum_pushes(piece, true));
   for (const int worker : std::exchange(piece.pushers, {})) {
-    Lane& lane = piece.lanes.at(worker);
-    if (!lane.has_preview()) continue;
+    RequestQueue& queue = piece.queues.at(worker);
+    if (!queue.has_preview()) continue;
     if (missing.lost)
-      notify_failure(worker, lane.head().ticket, {Failure::kWorkerLost, *missing.lost});
-    outbox_.notice(worker, Record::kApplied).number(lane.head().ticket);
-    lane.answer_preview(answer);
+      notify_failure(worker, queue.head().ticket, {Failure::kWorkerLost, *missing.lost});
+    outbox_.notice(worker, Record::kApplied).number(queue.head().ticket);
+    queue.answer_preview(answer);
   }
 }
 

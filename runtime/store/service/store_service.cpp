@@ -34,14 +34,14 @@ StoreService::StoreService(ServiceHost& host, Channel channel, StoreOptions opti
       outbox_(host, channel),
       worker_(host, outbox_),
       server_(host.rank(), options, roster_, outbox_, host.stats()),
-      meetings_(host, roster_, outbox_) {}
+      allgathers_(host, roster_, outbox_) {}
 
-void StoreService::install(Holding holding) {
-  if (holding.info->id == keys_) {
-    worker_.add_key(holding.info);
+void StoreService::install(KeyShard key_shard) {
+  if (key_shard.info->id == keys_) {
+    worker_.add_key(key_shard.info);
     ++keys_;
   }
-  server_.install(std::move(holding));
+  server_.install(std::move(key_shard));
 }
 
 void StoreService::truncate(std::size_t id) {
@@ -67,9 +67,9 @@ void StoreService::resume() {
   }
 }
 
-void StoreService::attend(std::shared_ptr<Meeting> meeting) {
+void StoreService::contribute(std::shared_ptr<Allgather> allgather) {
   if (worker_.has_left()) throw StateError(kClosedMessage);
-  meetings_.attend(std::move(meeting), worker_.standing().epoch);
+  allgathers_.contribute(std::move(allgather), worker_.worker_state().epoch);
 }
 
 void StoreService::on_message(int source, ConstBytes body) {
@@ -90,16 +90,16 @@ void StoreService::on_record(int source, WireReader& reader) {
       return worker_.on_failed(reader);
     case Record::kReply:
       return worker_.on_reply(reader);
-    case Record::kStanding:
-      roster_.update(source, Standing::read(reader));
+    case Record::kWorkerState:
+      roster_.update(source, WorkerState::read(reader));
       server_.on_roster_change();
-      return meetings_.check();
+      return allgathers_.check();
     case Record::kSquares:
       return server_.on_squares(source, reader);
     case Record::kNorm:
       return server_.on_norm(CallNorm::read(reader));
-    case Record::kMeeting:
-      return meetings_.on_word(source, reader);
+    case Record::kAllgather:
+      return allgathers_.on_word(source, reader);
     case Record::kInquiry:
       return answer(source);
     case Record::kAnswer:
@@ -112,15 +112,15 @@ bool StoreService::step() {
   return outbox_.step() || settled;
 }
 
-Attention StoreService::attention() const {
-  if (worker_.waits_for_gpu()) return {Attention::kWaiting, kNapOnDevice};
+PollHint StoreService::poll_hint() const {
+  if (worker_.waits_for_gpu()) return {PollHint::kWaiting, kNapOnDevice};
   const std::optional<Duration> drain = outbox_.nap();
-  if (drain > Duration::zero()) return {Attention::kStreaming, *drain};
-  return {Attention::kWaiting, drain || worker_.busy() ? kBusyNap : kIdleNap};
+  if (drain > Duration::zero()) return {PollHint::kStreaming, *drain};
+  return {PollHint::kWaiting, drain || worker_.busy() ? kBusyNap : kIdleNap};
 }
 
 std::optional<TimePoint> StoreService::waiting_since() const {
-  std::optional<TimePoint> oldest = meetings_.waiting_since();
+  std::optional<TimePoint> oldest = allgathers_.waiting_since();
   for (const Worker::Wait& wait : worker_.waits()) {
     oldest = std::min(oldest.value_or(wait.since), wait.since);
   }
@@ -157,7 +157,7 @@ void StoreService::on_answer(int shard, WireReader& reader) {
 
 std::string StoreService::describe_wait() const {
   std::vector<std::string> clauses;
-  if (meetings_.waiting_since()) clauses.push_back(meetings_.describe_wait());
+  if (allgathers_.waiting_since()) clauses.push_back(allgathers_.describe_wait());
   const Findings findings = findings_.value_or(Findings{RankSet::all(roster_.size()), {}, {}});
   std::vector<Worker::Wait> waits = worker_.waits();
   // The others may only be waiting behind these.
@@ -185,13 +185,13 @@ void StoreService::on_join(bool joined) {
 
 void StoreService::leave() {
   resume();  // the service may be gone before a collective call that is under way ends
-  worker_.leave(Standing::kLost);
+  worker_.leave(WorkerState::kLost);
 }
 
 void StoreService::fail(const std::exception_ptr& error) {
   failure_ = error;
   worker_.fail(error);
-  meetings_.fail(error);
+  allgathers_.fail(error);
   resume();
 }
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "runtime/service.hpp"
-#include "runtime/store/service/meeting.hpp"
+#include "runtime/store/service/allgather.hpp"
 #include "runtime/store/service/server.hpp"
 #include "runtime/store/service/worker.hpp"
 
@@ -24,7 +24,7 @@ class StoreService final : public Service {
   StoreService(ServiceHost& host, Channel channel, StoreOptions options);
 
   /// Adds the key with the next id, or replaces what the shard holds of an older one.
-  void install(Holding holding);
+  void install(KeyShard key_shard);
   /// Forgets the keys from `id` on, which nobody has used.
   void truncate(std::size_t id);
   /// The accesses of one call. They fail if the worker has left, or the job has failed.
@@ -32,7 +32,7 @@ class StoreService final : public Service {
   /// Keeps what other threads submit during a collective call out of its way.
   void pause() { paused_.emplace(); }
   void resume();
-  void attend(std::shared_ptr<Meeting> meeting);
+  void contribute(std::shared_ptr<Allgather> allgather);
   Worker& worker() { return worker_; }
   Server& server() { return server_; }
 
@@ -41,7 +41,7 @@ class StoreService final : public Service {
 
   void on_message(int source, ConstBytes body) override;
   bool step() override;
-  [[nodiscard]] Attention attention() const override;
+  [[nodiscard]] PollHint poll_hint() const override;
   [[nodiscard]] std::optional<TimePoint> waiting_since() const override;
   void investigate() override;
   [[nodiscard]] std::string describe_wait() const override;
@@ -69,7 +69,7 @@ class StoreService final : public Service {
   Outbox outbox_;
   Worker worker_;
   Server server_;
-  Meetings meetings_;
+  Allgathers allgathers_;
   std::size_t keys_ = 0;
   std::optional<std::vector<std::vector<Transfer>>> paused_;
   std::optional<Findings> findings_;

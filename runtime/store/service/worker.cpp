@@ -48,7 +48,7 @@ void Worker::submit(std::vector<Transfer> transfers, bool one_norm) {
     Live& live = live_.emplace_hint(live_.end(), ticket, Live{std::move(transfer)})->second;
     KeyState& key = keys_[live.key];
     live.ticket = ticket;
-    live.epoch = standing_.epoch;
+    live.epoch = worker_state_.epoch;
     live.round = key.pushes += pushes(live.verb) ? 1 : 0;
     live.call = call;
     live.submitted = host_.now();
@@ -70,15 +70,15 @@ void Worker::submit(std::vector<Transfer> transfers, bool one_norm) {
 
 void Worker::join() {
   if (has_left()) return;
-  ++standing_.epoch;
+  ++worker_state_.epoch;
   for (KeyState& key : keys_) key.pushes = 0;
-  announcements_.emplace_back(next_ticket_, standing_);
+  announcements_.emplace_back(next_ticket_, worker_state_);
 }
 
-void Worker::leave(Standing::State state) {
+void Worker::leave(WorkerState::State state) {
   if (has_left()) return;
-  standing_.state = state;
-  announcements_.emplace_back(next_ticket_, standing_);
+  worker_state_.state = state;
+  announcements_.emplace_back(next_ticket_, worker_state_);
 }
 
 std::vector<std::uint64_t> Worker::push_counts() const {
@@ -164,9 +164,9 @@ bool Worker::step() {
     announce(announcements_.front().second);
     announcements_.pop_front();
   }
-  if (has_left() && !standing_.drained && live_.empty()) {
-    standing_.drained = true;
-    announce(standing_);
+  if (has_left() && !worker_state_.drained && live_.empty()) {
+    worker_state_.drained = true;
+    announce(worker_state_);
   }
   const auto holds_up = [&](const auto& entry) { return holds_up_settling(entry.second); };
   if (!settling_ || std::any_of(live_.begin(), live_.end(), holds_up)) return moved;
@@ -210,7 +210,7 @@ PushCall Worker::identify_call(const std::vector<Transfer>& transfers) const {
     rounds[transfer.key] = keys_[transfer.key].pushes;
     call.pieces += keys_[transfer.key].info->layout.piece_count();
   }
-  call.id = mix_bits(standing_.epoch + 1);
+  call.id = mix_bits(worker_state_.epoch + 1);
   for (const auto& [key, round] : rounds) call.id = mix_bits(mix_bits(call.id + key) + round);
   call.id = std::max<std::uint64_t>(call.id, 1);
   return call;
@@ -389,15 +389,15 @@ void Worker::finish(Live& live) {
   host_.finish(*std::exchange(live.completion, nullptr), error);
 }
 
-void Worker::announce(const Standing& standing) {
+void Worker::announce(const WorkerState& worker_state) {
   for (int rank = 0; rank < host_.shape().ranks; ++rank) {
-    standing.write(outbox_.notice(rank, Record::kStanding));
+    worker_state.write(outbox_.notice(rank, Record::kWorkerState));
   }
 }
 
 bool Worker::holds_up_settling(const Live& live) const {
   if (!settling_->counts) return live.completion != nullptr;
-  return live.epoch < standing_.epoch || live.round <= (*settling_->counts)[live.key];
+  return live.epoch < worker_state_.epoch || live.round <= (*settling_->counts)[live.key];
 }
 
 Worker::Live& Worker::find(Ticket ticket) {

@@ -58,9 +58,9 @@ class Worker {
   /// Starts a new epoch.
   void join();
   /// Only the first call counts.
-  void leave(Standing::State state);
-  [[nodiscard]] const Standing& standing() const { return standing_; }
-  [[nodiscard]] bool has_left() const { return standing_.state != Standing::kWorking; }
+  void leave(WorkerState::State state);
+  [[nodiscard]] const WorkerState& worker_state() const { return worker_state_; }
+  [[nodiscard]] bool has_left() const { return worker_state_.state != WorkerState::kWorking; }
 
   /// Each key's pushes in this epoch.
   [[nodiscard]] std::vector<std::uint64_t> push_counts() const;
@@ -75,7 +75,7 @@ class Worker {
   void on_applied(Ticket ticket);
   void on_failed(WireReader& reader);
   void on_reply(WireReader& reader);
-  /// Announces changes of standing that are due, and returns whether it ended a settle.
+  /// Announces changes of worker state that are due, and returns whether it ended a settle.
   bool step();
   void fail(const std::exception_ptr& error);
 
@@ -141,7 +141,7 @@ class Worker {
   [[nodiscard]] bool has_failed(const Live& live) const;
   bool step_device_legs();
   void finish(Live& live);
-  void announce(const Standing& standing);
+  void announce(const WorkerState& worker_state);
   [[nodiscard]] bool holds_up_settling(const Live& live) const;
   Live& find(Ticket ticket);
 
@@ -160,9 +160,9 @@ class Worker {
   /// The keys whose next push is still on a GPU, and the accesses whose results are bound for one.
   std::set<std::size_t> coming_down_;
   std::set<Ticket> going_up_;
-  Standing standing_;
+  WorkerState worker_state_;
   /// Each is announced once all tickets below its own have been sent.
-  std::deque<std::pair<Ticket, Standing>> announcements_;
+  std::deque<std::pair<Ticket, WorkerState>> announcements_;
   std::optional<Settling> settling_;
   std::vector<std::byte> block_;
 };

@@ -58,8 +58,8 @@ std::vector<KeySnapshot> empty_keys(int rank, int ranks) {
       {{"emb", DType::kFloat32, {4501, 64}, true}, 2, Layout::table(4501, 64, ranks)}};
   std::vector<KeySnapshot> keys;
   for (const KeyInfo& info : infos) {
-    keys.push_back({Holding(std::make_shared<KeyInfo>(info), rank)});
-    keys.back().holding.allocate_state(kAdam);
+    keys.push_back({KeyShard(std::make_shared<KeyInfo>(info), rank)});
+    keys.back().key_shard.allocate_state(kAdam);
   }
   return keys;
 }
@@ -68,11 +68,12 @@ std::vector<KeySnapshot> empty_keys(int rank, int ranks) {
 template <class Visit>
 void for_each_element(std::vector<KeySnapshot>& keys, int rank, int version, Visit visit) {
   for (const KeySnapshot& key : keys) {
-    const Holding& holding = key.holding;
-    const Part part = holding.info->layout.part(rank);
-    const std::size_t unit = holding.info->layout.unit_elements();
+    const KeyShard& key_shard = key.key_shard;
+    const Part part = key_shard.info->layout.part(rank);
+    const std::size_t unit = key_shard.info->layout.unit_elements();
     for (std::size_t array = 0; array < 3; ++array) {
-      const auto values = (array == 0 ? holding.values : holding.state[array - 1]).values<float>();
+      const auto values =
+          (array == 0 ? key_shard.values : key_shard.state[array - 1]).values<float>();
       for (std::size_t i = 0; i < values.size(); ++i) {
         const std::size_t position = (part.first + i / unit * part.stride) * unit + i % unit;
         visit(values[i], static_cast<float>(position * 3 + array + version));
@@ -88,7 +89,7 @@ class Checkpoint : public testing::Test {
   Manifest write_shards(int ranks, int version) {
     Manifest manifest{.optimizer = kAdam};
     for (const KeySnapshot& key : empty_keys(0, ranks)) {
-      const KeyInfo& info = *key.holding.info;
+      const KeyInfo& info = *key.key_shard.info;
       manifest.keys.push_back({info, {0.5, 0}, {9, 0, 4}, saved_parts(info.layout)});
     }
     manifest.generation = begin_checkpoint(folder_, manifest.descriptions(), false);
@@ -116,8 +117,8 @@ class Checkpoint : public testing::Test {
       int wrong = 0;
       for_each_element(keys, rank, version, [&](float got, float value) { wrong += got != value; });
       EXPECT_EQ(wrong, 0) << "rank " << rank << " of " << ranks;
-      EXPECT_THAT(keys[2].holding.progress, testing::ElementsAre(Progress{9, 0, 4}));
-      EXPECT_EQ(keys[0].holding.multipliers.lr, 0.5);
+      EXPECT_THAT(keys[2].key_shard.progress, testing::ElementsAre(Progress{9, 0, 4}));
+      EXPECT_EQ(keys[0].key_shard.multipliers.lr, 0.5);
       EXPECT_FALSE(keys[0].residual);
       residuals.push_back(keys[1].residual.value().values<float>()[0]);
     }

@@ -30,7 +30,7 @@ TEST(Layout, PiecesTileADenseKeyAndItsShardsArrays) {
           const Piece piece = layout.piece(index);
           const Part part = layout.part(piece.shard);
           ASSERT_LE(piece.count, std::max<std::size_t>(piece_elements, 16));
-          ASSERT_LT(piece.slot, layout.pieces_on(piece.shard));
+          ASSERT_LT(piece.position, layout.pieces_on(piece.shard));
           ASSERT_EQ(piece.first, part.first + piece.offset);
           ASSERT_LE(piece.offset + piece.count, part.count);
           for (std::size_t i = 0; i < piece.count; ++i) ++covered.at(piece.first + i);
@@ -139,13 +139,13 @@ std::vector<float> trained(const Optimizer& optimizer, std::size_t run_length) {
   std::mt19937 random(1);
   std::normal_distribution<float> normal;
   const auto draw = [&] { return normal(random); };
-  Holding holding(std::make_shared<KeyInfo>(KeyInfo{
-                      {"w", DType::kFloat32, {kCount}}, 0, Layout::dense(kCount, 1, 0, 1024)}),
-                  0);
-  const std::span<float> values = holding.values.values<float>();
+  KeyShard key_shard(std::make_shared<KeyInfo>(KeyInfo{
+                         {"w", DType::kFloat32, {kCount}}, 0, Layout::dense(kCount, 1, 0, 1024)}),
+                     0);
+  const std::span<float> values = key_shard.values.values<float>();
   std::generate(values.begin(), values.end(), draw);
-  holding.allocate_state(optimizer);
-  holding.reset_state(optimizer);
+  key_shard.allocate_state(optimizer);
+  key_shard.reset_state(optimizer);
   for (int step = 0; step < 3; ++step) {
     std::vector<float> gradient(kCount);
     std::generate(gradient.begin(), gradient.end(), draw);
@@ -153,7 +153,7 @@ std::vector<float> trained(const Optimizer& optimizer, std::size_t run_length) {
     for (std::size_t at = 0; at < kCount; at += run_length) {
       runs.push_back({at, std::min(run_length, kCount - at), address(view(gradient), at)});
     }
-    holding.update(optimizer, 0, runs);
+    key_shard.update(optimizer, 0, runs);
   }
   return {values.begin(), values.end()};
 }

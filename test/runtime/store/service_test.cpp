@@ -224,7 +224,7 @@ TEST(StoreService, AStalePullWaitsForTheSlowestWorkerUnlessItHasClosed) {
   cluster.settle();
   EXPECT_THAT(result_of(one_ahead), ElementsAre(1));
   EXPECT_FALSE(two_ahead->done());
-  cluster[2].worker().leave(Standing::kClosed);
+  cluster[2].worker().leave(WorkerState::kClosed);
   cluster.settle();
   EXPECT_THAT(result_of(two_ahead), ElementsAre(12));
 

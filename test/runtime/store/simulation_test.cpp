@@ -224,7 +224,7 @@ class RandomJob {
       by_key[key].pop_front();
     }
     scripts_[rank].emplace_back([&service, last] {
-      last ? service.worker().leave(Standing::kClosed) : service.on_join(true);
+      last ? service.worker().leave(WorkerState::kClosed) : service.on_join(true);
     });
   }
 

@@ -56,11 +56,11 @@ class StoreCluster : public test::Cluster {
     keys_.push_back(
         std::make_shared<KeyInfo>(KeyInfo{{name, DType::kFloat32, shape, table}, id, layout}));
     for (int rank = 0; rank < size(); ++rank) {
-      Holding holding(keys_.back(), rank);
-      std::memset(holding.values.data, 0, holding.values.bytes());
-      holding.allocate_state(optimizer_);
-      if (optimizer_) holding.reset_state(*optimizer_);
-      services_[rank]->install(std::move(holding));
+      KeyShard key_shard(keys_.back(), rank);
+      std::memset(key_shard.values.data, 0, key_shard.values.bytes());
+      key_shard.allocate_state(optimizer_);
+      if (optimizer_) key_shard.reset_state(*optimizer_);
+      services_[rank]->install(std::move(key_shard));
     }
     return *keys_.back();
   }

@@ -1,5 +1,5 @@
 // Merges all ranks' ballots in log2(N) steps, with no leader: in step k a rank sends what it has
-// merged so far to the rank 2^k ahead. Any rank may start a round, and the others follow.
+// merged so far to the rank 2^k ahead. Any rank may start a vote, and the others follow.
 #pragma once
 
 #include <cstdint>
@@ -11,35 +11,35 @@
 
 namespace gradwire {
 
-class Rounds {
+class Voting {
  public:
   /// Each message starts with this byte, which on_message does not get.
   static constexpr std::uint8_t kMark = 0;
 
   /// `job_ranks` are the group's members, and `rank` a position among them.
-  Rounds(ServiceHost& host, Channel channel, const std::vector<int>& job_ranks, int rank);
+  Voting(ServiceHost& host, Channel channel, const std::vector<int>& job_ranks, int rank);
 
   void on_message(ConstBytes body);
 
   [[nodiscard]] int steps() const { return steps_; }
-  /// Since when this rank has been in a round.
+  /// Since when this rank has been in a vote.
   [[nodiscard]] std::optional<TimePoint> active_since() const { return active_since_; }
-  /// Since when another rank has wanted a round that this one has not entered.
+  /// Since when another rank has wanted a vote that this one has not entered.
   [[nodiscard]] std::optional<TimePoint> called_since() const { return called_since_; }
 
   void enter(Ballot ballot);
-  /// Returns the merged ballot if the round has ended.
+  /// Returns the merged ballot if the vote has ended.
   std::optional<Ballot> advance();
 
  private:
   struct Arrival {
-    std::uint64_t round;
+    std::uint64_t vote;
     int step;
     Ballot ballot;
   };
 
-  void send(std::uint64_t round, int step, const Ballot* ballot);
-  void call_others(std::uint64_t round, int below_step);
+  void send(std::uint64_t vote, int step, const Ballot* ballot);
+  void call_others(std::uint64_t vote, int below_step);
 
   ServiceHost& host_;
   Channel channel_;
@@ -47,16 +47,16 @@ class Rounds {
   int rank_;
   int steps_;
 
-  std::uint64_t round_ = 0;
+  std::uint64_t vote_ = 0;
   int step_ = 0;
   Ballot merged_;
   std::optional<TimePoint> active_since_;
   std::optional<TimePoint> called_since_;
-  /// A peer is at most one round ahead, so this is short.
+  /// A peer is at most one vote ahead, so this is short.
   std::vector<Arrival> arrivals_;
 
-  std::optional<std::uint64_t> newest_wanted_round_;
-  std::uint64_t called_round_ = 0;
+  std::optional<std::uint64_t> newest_wanted_vote_;
+  std::uint64_t called_vote_ = 0;
   int called_below_step_ = 1;
 };
 

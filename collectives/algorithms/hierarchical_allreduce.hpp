@@ -1,4 +1,4 @@
-// Dense allreduce on several hosts, for a rank with neighbours, through its host's shared window.
+// Dense allreduce on several hosts, for a rank with neighbours, through its host's shared ring.
 // Between hosts it sends the messages of collect_parts and spread_parts, so hosts with a single
 // rank use those.
 #pragma once
@@ -9,6 +9,6 @@
 namespace gradwire {
 
 /// The run has elements, an input and an output. The transport sees neither.
-Task allreduce_shared(Exchange& exchange, Reduction reduction, DenseRun run);
+Task allreduce_hierarchical(Exchange& exchange, Reduction reduction, DenseRun run);
 
 }  // namespace gradwire

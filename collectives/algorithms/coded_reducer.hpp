@@ -1,12 +1,12 @@
-// Summands that travel in a codec. A part may span several fused tensors, so its block is a list:
-// each tensor's own block, behind a 32-bit length.
+// The reducer of slices that travel in a codec. A part may span several fused tensors, so its block
+// is a list: each tensor's own block, behind a 32-bit length.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "collectives/algorithms/partition.hpp"
-#include "collectives/algorithms/summands.hpp"
+#include "collectives/algorithms/reducer.hpp"
 #include "collectives/exchange.hpp"
 #include "compression/codec.hpp"
 
@@ -33,10 +33,10 @@ struct CodedReduction {
   Finish finish;
 };
 
-class CodedSummands final : public Summands {
+class CodedReducer final : public Reducer {
  public:
-  CodedSummands(Exchange& exchange, const CodedReduction& reduction, std::span<const CodedRun> runs,
-                int parts);
+  CodedReducer(Exchange& exchange, const CodedReduction& reduction, std::span<const CodedRun> runs,
+               int parts);
 
   [[nodiscard]] bool is_active(int part) const override { return !runs_of(part).empty(); }
   Bytes room_for(int part, Level level) override;

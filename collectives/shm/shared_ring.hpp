@@ -16,7 +16,7 @@
 
 namespace gradwire {
 
-class HostWindow {
+class SharedRing {
  public:
   /// At most this many leases may be open, counted from the oldest.
   static constexpr std::size_t kMaxLeases = 64;
@@ -34,7 +34,7 @@ class HostWindow {
   static std::size_t mapping_bytes(int ranks, std::size_t ring_bytes);
 
   /// `mapping` is zeroed and shared by `ranks` ranks, of which this is number `index`.
-  HostWindow(std::shared_ptr<void> mapping, int ranks, int index, std::size_t ring_bytes);
+  SharedRing(std::shared_ptr<void> mapping, int ranks, int index, std::size_t ring_bytes);
 
   [[nodiscard]] std::size_t ring_bytes() const { return ring_bytes_; }
 

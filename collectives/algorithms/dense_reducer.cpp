@@ -1,4 +1,4 @@
-#include "collectives/algorithms/dense_summands.hpp"
+#include "collectives/algorithms/dense_reducer.hpp"
 
 #include <utility>
 
@@ -6,27 +6,27 @@
 
 namespace gradwire {
 
-DenseSummands::DenseSummands(Exchange& exchange, const Reduction& reduction,
-                             std::vector<DenseRun> parts, bool skip_empty)
+DenseReducer::DenseReducer(Exchange& exchange, const Reduction& reduction,
+                           std::vector<DenseRun> parts, bool skip_empty)
     : exchange_(exchange),
       reduction_(reduction),
       parts_(std::move(parts)),
       skip_empty_(skip_empty) {}
 
-bool DenseSummands::is_active(int part) const { return !skip_empty_ || run(part).count > 0; }
+bool DenseReducer::is_active(int part) const { return !skip_empty_ || run(part).count > 0; }
 
-std::size_t DenseSummands::bytes_of(int part, Level level) const {
+std::size_t DenseReducer::bytes_of(int part, Level level) const {
   return run(part).count *
          size_of(level == Level::kHost ? reduction_.partial_type() : reduction_.dtype);
 }
 
-Bytes DenseSummands::room_for(int part, Level level) {
+Bytes DenseReducer::room_for(int part, Level level) {
   const std::size_t bytes = bytes_of(part, level);
   if (level != Level::kAll || run(part).output == nullptr) return exchange_.scratch(bytes);
   return exchange_.receivable({run(part).output, bytes}, run(part).owned);
 }
 
-ConstBytes DenseSummands::contribute(int part) {
+ConstBytes DenseReducer::contribute(int part) {
   const std::size_t bytes = bytes_of(part, Level::kRank);
   if (run(part).input != nullptr) {
     return exchange_.sendable({run(part).input, bytes}, run(part).owned);
@@ -36,7 +36,7 @@ ConstBytes DenseSummands::contribute(int part) {
   return identity;
 }
 
-void DenseSummands::apply(const ReduceStep& step, int part, Blocks blocks, std::byte* output) {
+void DenseReducer::apply(const ReduceStep& step, int part, Blocks blocks, std::byte* output) {
   inputs_.clear();
   for (const ConstBytes block : blocks) {
     WireReader::require(block.size() == run(part).count * size_of(step.input_type));
@@ -45,7 +45,7 @@ void DenseSummands::apply(const ReduceStep& step, int part, Blocks blocks, std::
   if (run(part).count > 0) reduce(step, inputs_, run(part).count, output);
 }
 
-ConstBytes DenseSummands::merge(int part, Blocks ranks) {
+ConstBytes DenseReducer::merge(int part, Blocks ranks) {
   const ReduceStep step = reduction_.first_step();
   if (ranks.size() == 1 && step.input_type == step.output_type && step.prescale == 1) {
     return ranks.front();
@@ -55,19 +55,19 @@ ConstBytes DenseSummands::merge(int part, Blocks ranks) {
   return partial;
 }
 
-void DenseSummands::finish(int part, Blocks blocks) {
+void DenseReducer::finish(int part, Blocks blocks) {
   if (run(part).output == nullptr) return;
   apply(reduction_.last_step(exchange_.fabric().route.two_level()), part, blocks, run(part).output);
 }
 
-ConstBytes DenseSummands::conclude(int part, Blocks blocks) {
+ConstBytes DenseReducer::conclude(int part, Blocks blocks) {
   const Bytes result = room_for(part, Level::kAll);
   apply(reduction_.last_step(exchange_.fabric().route.two_level()), part, blocks, result.data());
   return result;
 }
 
 // The block was received in place, or into scratch that the exchange will copy out.
-void DenseSummands::accept(int part, ConstBytes concluded) {
+void DenseReducer::accept(int part, ConstBytes concluded) {
   WireReader::require(concluded.size() == bytes_of(part, Level::kAll));
 }
 

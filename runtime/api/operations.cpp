@@ -1,4 +1,4 @@
-#include "runtime/api/requests.hpp"
+#include "runtime/api/operations.hpp"
 
 #include <fmt/format.h>
 
@@ -60,7 +60,7 @@ bool output_clobbers_input(const Operation& operation) {
 
 // `describe` checks and records what is particular to the kind.
 template <class Options, class Describe>
-Request make_request(OpKind kind, TensorView input, Options& options, Describe describe) {
+OperationPtr make_operation(OpKind kind, TensorView input, Options& options, Describe describe) {
   if (options.name.size() > kMaxNameBytes || options.name.find('\0') != std::string::npos) {
     refuse("a name may have at most {} bytes, none of them NUL", kMaxNameBytes);
   }
@@ -139,40 +139,42 @@ void require_rows(const Operation& operation) {
 
 }  // namespace
 
-Request request_allreduce(TensorView input, ReduceOptions options) {
-  return make_request(OpKind::kAllreduce, std::move(input), options, [&](Operation& operation) {
+OperationPtr make_allreduce(TensorView input, ReduceOptions options) {
+  return make_operation(OpKind::kAllreduce, std::move(input), options, [&](Operation& operation) {
     check_output_shape(operation, operation.input.shape);
     describe_reduction(operation.descriptor, options);
     if (options.compression.enabled()) describe_compression(operation, options.compression);
   });
 }
 
-Request request_broadcast(TensorView input, int root, int size, OpOptions options) {
-  return make_request(OpKind::kBroadcast, std::move(input), options, [&](Operation& operation) {
+OperationPtr make_broadcast(TensorView input, int root, int size, OpOptions options) {
+  return make_operation(OpKind::kBroadcast, std::move(input), options, [&](Operation& operation) {
     if (root < 0 || root >= size) refuse("the root must be from 0 to {}, not {}", size - 1, root);
     check_output_shape(operation, operation.input.shape);
     operation.descriptor.root = root;
   });
 }
 
-Request request_allgather(TensorView input, OpOptions options) {
-  return make_request(OpKind::kAllgather, std::move(input), options, [](Operation&) {});
+OperationPtr make_allgather(TensorView input, OpOptions options) {
+  return make_operation(OpKind::kAllgather, std::move(input), options, [](Operation&) {});
 }
 
-Request request_reduce_scatter(TensorView input, int rank, int size, ReduceOptions options) {
-  return make_request(OpKind::kReduceScatter, std::move(input), options, [&](Operation& operation) {
-    require_rows(operation);
-    if (options.compression.enabled()) refuse("compression is supported by allreduce only");
-    Shape share = operation.input.shape;
-    share[0] = (share[0] + size - 1 - rank) / size;
-    check_output_shape(operation, share);
-    describe_reduction(operation.descriptor, options);
-  });
+OperationPtr make_reduce_scatter(TensorView input, int rank, int size, ReduceOptions options) {
+  return make_operation(OpKind::kReduceScatter, std::move(input), options,
+                        [&](Operation& operation) {
+                          require_rows(operation);
+                          if (options.compression.enabled())
+                            refuse("compression is supported by allreduce only");
+                          Shape share = operation.input.shape;
+                          share[0] = (share[0] + size - 1 - rank) / size;
+                          check_output_shape(operation, share);
+                          describe_reduction(operation.descriptor, options);
+                        });
 }
 
-Request request_alltoall(TensorView input, std::vector<std::int64_t> splits, int size,
-                         OpOptions options) {
-  return make_request(OpKind::kAlltoall, std::move(input), options, [&](Operation& operation) {
+OperationPtr make_alltoall(TensorView input, std::vector<std::int64_t> splits, int size,
+                           OpOptions options) {
+  return make_operation(OpKind::kAlltoall, std::move(input), options, [&](Operation& operation) {
     require_rows(operation);
     const std::int64_t rows = operation.descriptor.rows();
     if (splits.empty()) {
@@ -201,6 +203,6 @@ void await_streams(Operation& operation, gpu::Port& port) {
                                                          operation.out ? &*operation.out : nullptr);
 }
 
-Request request_barrier() { return std::make_shared<Operation>(); }
+OperationPtr make_barrier() { return std::make_shared<Operation>(); }
 
 }  // namespace gradwire

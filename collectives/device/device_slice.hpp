@@ -1,12 +1,13 @@
 // One slice of GPU tensors on its way: what it carries, and what it must hold until it has run.
 //
-// A task that takes a passage ends once all its work is queued, with Queue::kOut behind that work.
+// A task that takes a device slice ends once all its work is queued, with Queue::kOut behind that
+// work.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "collectives/algorithms/coded_summands.hpp"
+#include "collectives/algorithms/coded_reducer.hpp"
 #include "collectives/device/coder.hpp"
 #include "collectives/device/link.hpp"
 
@@ -22,9 +23,9 @@ struct CodedSlice {
   std::vector<Source*> sources{};
 };
 
-class Passage {
+class DeviceSlice {
  public:
-  Passage(Exchange& exchange, Link& link, Context& context)
+  DeviceSlice(Exchange& exchange, Link& link, Context& context)
       : exchange_(exchange), link_(link), context_(context) {}
 
   [[nodiscard]] Exchange& exchange() const { return exchange_; }

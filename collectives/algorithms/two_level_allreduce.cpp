@@ -1,4 +1,4 @@
-#include "collectives/algorithms/tiered_allreduce.hpp"
+#include "collectives/algorithms/two_level_allreduce.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -30,22 +30,22 @@ struct Elements {
 
 // The slice is cut twice. Each host cuts it into a share for each of its ranks, which adds up the
 // host's values there. The job cuts it into a part for each rank, which adds up the hosts' sums.
-class TieredSlice {
+class TwoLevelSlice {
  public:
-  TieredSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
+  TwoLevelSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
       : exchange_(exchange),
-        tiers_(exchange.fabric().tiers),
-        me_(tiers_.rank()),
+        levels_(exchange.fabric().levels),
+        me_(levels_.rank()),
         reduction_(reduction),
         run_(run),
         share_(share_of(me_)) {
     find_owners();
-    for (int step = 1; step <= tiers_.size(); ++step) {
+    for (int step = 1; step <= levels_.size(); ++step) {
       deal(adders_, after_me(step), share_of(after_me(step)), part_);
     }
-    const std::vector<int>& neighbours = tiers_.neighbours();
+    const std::vector<int>& neighbours = levels_.neighbours();
     for (std::size_t step = 1; step < neighbours.size(); ++step) {
-      const int peer = neighbours[(tiers_.index_of(me_) + step) % neighbours.size()];
+      const int peer = neighbours[(levels_.index_of(me_) + step) % neighbours.size()];
       neighbours_.push_back({peer, share_of(peer)});
     }
   }
@@ -56,10 +56,10 @@ class TieredSlice {
 
  private:
   /// Each rank begins with its successor, so that they do not all flood one link at a time.
-  [[nodiscard]] int after_me(int step) const { return (me_ + step) % tiers_.size(); }
+  [[nodiscard]] int after_me(int step) const { return (me_ + step) % levels_.size(); }
   [[nodiscard]] Range share_of(int rank) const {
-    const auto ranks = static_cast<int>(tiers_.members(tiers_.host_of(rank)).size());
-    return part_of(run_.count, ranks, tiers_.index_of(rank));
+    const auto ranks = static_cast<int>(levels_.members(levels_.host_of(rank)).size());
+    return part_of(run_.count, ranks, levels_.index_of(rank));
   }
 
   static void deal(std::vector<Deal>& deals, int peer, Range one, Range other) {
@@ -70,16 +70,17 @@ class TieredSlice {
 
   // The hosts take the parts in turn, which puts a rank's part inside its share if they are alike.
   void find_owners() {
-    std::vector<int> places(static_cast<std::size_t>(tiers_.size()));
-    for (int index = 0, place = 0; place < tiers_.size(); ++index) {
-      for (int host = 0; host < tiers_.hosts(); ++host) {
-        if (index < std::ssize(tiers_.members(host))) places[tiers_.members(host)[index]] = place++;
+    std::vector<int> places(static_cast<std::size_t>(levels_.size()));
+    for (int index = 0, place = 0; place < levels_.size(); ++index) {
+      for (int host = 0; host < levels_.hosts(); ++host) {
+        if (index < std::ssize(levels_.members(host)))
+          places[levels_.members(host)[index]] = place++;
       }
     }
-    part_ = part_of(run_.count, tiers_.size(), places[me_]);
-    for (int step = 1; step <= tiers_.size(); ++step) {
+    part_ = part_of(run_.count, levels_.size(), places[me_]);
+    for (int step = 1; step <= levels_.size(); ++step) {
       const int owner = after_me(step);
-      deal(owners_, owner, part_of(run_.count, tiers_.size(), places[owner]), share_);
+      deal(owners_, owner, part_of(run_.count, levels_.size(), places[owner]), share_);
     }
   }
 
@@ -100,7 +101,7 @@ class TieredSlice {
   }
 
   Exchange& exchange_;
-  const Topology& tiers_;
+  const Topology& levels_;
   int me_;
   Reduction reduction_;
   DenseRun run_;
@@ -117,14 +118,14 @@ class TieredSlice {
   std::vector<const Incoming*> incoming_;
 };
 
-Task TieredSlice::add_within_host() {
+Task TwoLevelSlice::add_within_host() {
   const std::size_t element_bytes = size_of(reduction_.dtype);
   const Elements<ConstBytes> input{
       exchange_.sendable({run_.input, run_.count * element_bytes}, run_.owned), 0, element_bytes};
-  std::vector<const std::byte*> addends(tiers_.neighbours().size(), input[share_].data());
+  std::vector<const std::byte*> addends(levels_.neighbours().size(), input[share_].data());
   for (const auto& [peer, share] : neighbours_) {
     const Bytes room = scratch(share_, reduction_.dtype).bytes;
-    addends[tiers_.index_of(peer)] = room.data();
+    addends[levels_.index_of(peer)] = room.data();
     receive(peer, Phase::kToProxy, room);
     send(peer, Phase::kToProxy, input[share]);
   }
@@ -135,14 +136,14 @@ Task TieredSlice::add_within_host() {
   }
 }
 
-Task TieredSlice::add_across_hosts() {
+Task TwoLevelSlice::add_across_hosts() {
   std::vector<Elements<Bytes>> sums;
   std::vector<const std::byte*> addends;
-  for (int host = 0; host < tiers_.hosts() && part_.count > 0; ++host) {
+  for (int host = 0; host < levels_.hosts() && part_.count > 0; ++host) {
     addends.push_back(sums.emplace_back(scratch(part_, reduction_.partial_type())).bytes.data());
   }
   for (const auto& [adder, range] : adders_) {
-    const Bytes room = sums[tiers_.host_of(adder)][range];
+    const Bytes room = sums[levels_.host_of(adder)][range];
     if (adder == me_) copy_bytes(host_sum_[range], room.data());
     receive(adder, Phase::kToOwner, room);
   }
@@ -157,7 +158,7 @@ Task TieredSlice::add_across_hosts() {
   }
 }
 
-Task TieredSlice::spread() {
+Task TwoLevelSlice::spread() {
   for (const auto& [owner, range] : owners_) receive(owner, Phase::kFromOwner, result_[range]);
   for (const auto& [adder, range] : adders_) send(adder, Phase::kFromOwner, result_[range]);
   co_await transfers();
@@ -170,8 +171,8 @@ Task TieredSlice::spread() {
 
 }  // namespace
 
-Task allreduce_tiered(Exchange& exchange, Reduction reduction, DenseRun run) {
-  TieredSlice slice(exchange, reduction, run);
+Task allreduce_two_level(Exchange& exchange, Reduction reduction, DenseRun run) {
+  TwoLevelSlice slice(exchange, reduction, run);
   co_await slice.add_within_host();
   co_await slice.add_across_hosts();
   co_await slice.spread();

@@ -18,7 +18,7 @@ inline SharedBytes share_copy(ConstBytes bytes) {
   return std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
 }
 
-class Lane {
+class RequestQueue {
  public:
   /// Unless `storage` holds it, the payload stays where it is, until keep_last.
   void append(Request request, SharedBytes storage = {}) {

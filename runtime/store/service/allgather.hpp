@@ -1,5 +1,6 @@
 // The exchange behind the store's collective calls: every rank says one thing, and hears all the
-// others. Unlike an allgather it knows of workers that have closed, and fails at once for them.
+// others. Unlike a group's allgather it knows of workers that have closed, and fails at once for
+// them.
 #pragma once
 
 #include <map>
@@ -14,7 +15,7 @@
 
 namespace gradwire::store {
 
-struct Meeting {
+struct Allgather {
   /// The call, for messages.
   std::string topic;
   std::string said;
@@ -23,15 +24,15 @@ struct Meeting {
   std::shared_ptr<Completion> completion = std::make_shared<Completion>();
 };
 
-class Meetings {
+class Allgathers {
  public:
-  Meetings(ServiceHost& host, const Roster& roster, Outbox& outbox)
+  Allgathers(ServiceHost& host, const Roster& roster, Outbox& outbox)
       : host_(host), roster_(roster), outbox_(outbox) {}
 
   /// One at a time.
-  void attend(std::shared_ptr<Meeting> meeting, std::uint64_t epoch);
+  void contribute(std::shared_ptr<Allgather> allgather, std::uint64_t epoch);
   void on_word(int rank, WireReader& reader);
-  /// Ends the meeting if all have come, or if somebody never will.
+  /// Ends the allgather if all have come, or if somebody never will.
   void check();
   void fail(const std::exception_ptr& error);
 
@@ -49,7 +50,7 @@ class Meetings {
   Outbox& outbox_;
   std::map<Number, std::map<int, std::string>> words_;
   Number number_{};
-  std::shared_ptr<Meeting> current_;
+  std::shared_ptr<Allgather> current_;
   TimePoint since_{};
 };
 

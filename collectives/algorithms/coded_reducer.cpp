@@ -1,4 +1,4 @@
-#include "collectives/algorithms/coded_summands.hpp"
+#include "collectives/algorithms/coded_reducer.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -12,14 +12,14 @@ using Length = std::uint32_t;
 
 // Calls visit(run, blocks) for each run, with that run's block from every list.
 template <class Visit>
-void read_lists(std::span<const CodedRun> runs, Summands::Blocks lists, Visit visit) {
+void read_lists(std::span<const CodedRun> runs, Reducer::Blocks lists, Visit visit) {
   std::vector<WireReader> readers(lists.begin(), lists.end());
   std::vector<ConstBytes> blocks(lists.size());
   for (const CodedRun& run : runs) {
     for (std::size_t i = 0; i < readers.size(); ++i) {
       blocks[i] = readers[i].raw(readers[i].fixed<Length>());
     }
-    visit(run, Summands::Blocks(blocks));
+    visit(run, Reducer::Blocks(blocks));
   }
   for (const WireReader& reader : readers) reader.finish();
 }
@@ -49,13 +49,13 @@ std::vector<std::vector<CodedRun>> cut_into_parts(std::span<const CodedRun> runs
   return cut;
 }
 
-CodedSummands::CodedSummands(Exchange& exchange, const CodedReduction& reduction,
-                             std::span<const CodedRun> runs, int parts)
+CodedReducer::CodedReducer(Exchange& exchange, const CodedReduction& reduction,
+                           std::span<const CodedRun> runs, int parts)
     : exchange_(exchange),
       reduction_(reduction),
       parts_(cut_into_parts(runs, parts, reduction.dtype)) {}
 
-Bytes CodedSummands::room_for(int part, Level level) {
+Bytes CodedReducer::room_for(int part, Level level) {
   const int ranks = level == Level::kRank ? 1 : exchange_.fabric().route.size();
   std::size_t bytes = 0;
   for (const CodedRun& run : runs_of(part)) {
@@ -65,7 +65,7 @@ Bytes CodedSummands::room_for(int part, Level level) {
 }
 
 template <class Write>
-ConstBytes CodedSummands::write_list(int part, Level level, Blocks lists, Write write) {
+ConstBytes CodedReducer::write_list(int part, Level level, Blocks lists, Write write) {
   const Bytes room = room_for(part, level);
   std::size_t used = 0;
   read_lists(runs_of(part), lists, [&](const CodedRun& run, Blocks blocks) {
@@ -77,7 +77,7 @@ ConstBytes CodedSummands::write_list(int part, Level level, Blocks lists, Write 
   return room.first(used);
 }
 
-ConstBytes CodedSummands::contribute(int part) {
+ConstBytes CodedReducer::contribute(int part) {
   return write_list(part, Level::kRank, {}, [this](const CodedRun& run, Blocks, Bytes room) {
     if (run.encoder == nullptr) return reduction_.codec->encode_zeros(run.range.count, room);
     const std::size_t length = run.encoder->encode(run.range.offset, run.range.count, room);
@@ -87,14 +87,14 @@ ConstBytes CodedSummands::contribute(int part) {
   });
 }
 
-ConstBytes CodedSummands::merge(int part, Blocks ranks) {
+ConstBytes CodedReducer::merge(int part, Blocks ranks) {
   return write_list(part, Level::kHost, ranks,
                     [this](const CodedRun& run, Blocks blocks, Bytes room) {
                       return reduction_.codec->merge(blocks, run.range.count, room);
                     });
 }
 
-void CodedSummands::finish(int part, Blocks blocks) {
+void CodedReducer::finish(int part, Blocks blocks) {
   read_lists(runs_of(part), blocks, [this](const CodedRun& run, Blocks of_run) {
     if (run.output == nullptr) return;
     reduction_.codec->decode(of_run, run.range.count, reduction_.finish, reduction_.dtype,
@@ -102,7 +102,7 @@ void CodedSummands::finish(int part, Blocks blocks) {
   });
 }
 
-ConstBytes CodedSummands::conclude(int part, Blocks blocks) {
+ConstBytes CodedReducer::conclude(int part, Blocks blocks) {
   const ConstBytes concluded =
       write_list(part, Level::kAll, blocks, [this](const CodedRun& run, Blocks of_run, Bytes room) {
         return reduction_.codec->conclude(of_run, run.range.count, reduction_.finish, room);
@@ -111,6 +111,6 @@ ConstBytes CodedSummands::conclude(int part, Blocks blocks) {
   return concluded;
 }
 
-void CodedSummands::accept(int part, ConstBytes concluded) { finish(part, {&concluded, 1}); }
+void CodedReducer::accept(int part, ConstBytes concluded) { finish(part, {&concluded, 1}); }
 
 }  // namespace gradwire

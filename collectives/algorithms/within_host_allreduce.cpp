@@ -1,10 +1,10 @@
-#include "collectives/algorithms/host_allreduce.hpp"
+#include "collectives/algorithms/within_host_allreduce.hpp"
 
 #include <algorithm>
 #include <vector>
 
 #include "collectives/algorithms/partition.hpp"
-#include "collectives/algorithms/window_lease.hpp"
+#include "collectives/algorithms/ring_lease.hpp"
 #include "collectives/reduce/copy.hpp"
 
 namespace gradwire {
@@ -17,7 +17,7 @@ constexpr std::size_t kLeasesInRing = 4;
 Task add_on_every_rank(Exchange& exchange, Reduction reduction, DenseRun run) {
   const Topology& placement = exchange.fabric().placement;
   const std::size_t bytes = run.count * size_of(reduction.dtype);
-  WindowLease lease(exchange, bytes, /*stages=*/1);
+  RingLease lease(exchange, bytes, /*stages=*/1);
   co_await lease.room();
   copy_across_cores({run.input, bytes}, lease.area(placement.rank()));
   exchange.traffic().sent_bytes += bytes;
@@ -33,9 +33,9 @@ Task add_on_every_rank(Exchange& exchange, Reduction reduction, DenseRun run) {
 
 // A rank's area has a cell for each owner. Every part of the slice passes through its cells a chunk
 // at a time, so the same few cache lines carry all of it.
-class Conveyor {
+class Pipeline {
  public:
-  Conveyor(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
+  Pipeline(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
       : exchange_(exchange),
         me_(exchange.fabric().placement.rank()),
         ranks_(exchange.fabric().placement.size()),
@@ -51,7 +51,7 @@ class Conveyor {
         inputs_(static_cast<std::size_t>(ranks_)) {}
 
   [[nodiscard]] std::size_t chunks() const { return chunks_; }
-  [[nodiscard]] WindowLease& lease() { return lease_; }
+  [[nodiscard]] RingLease& lease() { return lease_; }
 
   void share(std::size_t chunk) {
     for (int owner = 0; owner < ranks_; ++owner) {
@@ -96,7 +96,7 @@ class Conveyor {
   }
   [[nodiscard]] std::size_t choose_cell_bytes() const {
     const std::size_t share =
-        exchange_.fabric().window->ring_bytes() / kLeasesInRing / static_cast<std::size_t>(ranks_);
+        exchange_.fabric().ring->ring_bytes() / kLeasesInRing / static_cast<std::size_t>(ranks_);
     // A relay reads and writes a cell's length apart. On huge pages a power of two would make the
     // two streams collide in the cache, which costs a third of the speed.
     return round_up(std::min(share + share / 32, largest_part_bytes()), kCacheLineBytes);
@@ -141,27 +141,27 @@ class Conveyor {
   std::size_t element_bytes_;
   std::size_t cell_bytes_;
   std::size_t chunks_;
-  WindowLease lease_;
+  RingLease lease_;
   std::vector<const std::byte*> inputs_;
 };
 
 Task add_on_owners(Exchange& exchange, Reduction reduction, DenseRun run) {
-  Conveyor conveyor(exchange, reduction, run);
-  WindowLease& lease = conveyor.lease();
+  Pipeline pipeline(exchange, reduction, run);
+  RingLease& lease = pipeline.lease();
   co_await lease.room();
-  conveyor.share(0);
-  for (std::size_t chunk = 0; chunk < conveyor.chunks(); ++chunk) {
+  pipeline.share(0);
+  for (std::size_t chunk = 0; chunk < pipeline.chunks(); ++chunk) {
     co_await lease.meet();
-    conveyor.add(chunk);
+    pipeline.add(chunk);
     co_await lease.meet();
-    conveyor.collect_and_share_next(chunk);
+    pipeline.collect_and_share_next(chunk);
   }
   lease.release();
 }
 
 }  // namespace
 
-Task allreduce_in_host(Exchange& exchange, Reduction reduction, DenseRun run) {
+Task allreduce_within_host(Exchange& exchange, Reduction reduction, DenseRun run) {
   const bool is_small = run.count * size_of(reduction.dtype) <= kOneStageBytes;
   return (is_small ? add_on_every_rank : add_on_owners)(exchange, reduction, run);
 }

@@ -13,7 +13,7 @@ namespace gradwire {
 enum class Level : std::uint8_t { kRank, kHost, kAll };
 
 /// Blocks last as long as the exchange, and may be shown to the transport.
-class Summands {
+class Reducer {
  public:
   using Blocks = std::span<const ConstBytes>;
 
@@ -37,7 +37,7 @@ class Summands {
   virtual void accept(int part, ConstBytes concluded) = 0;
 
  protected:
-  ~Summands() = default;
+  ~Reducer() = default;
 };
 
 }  // namespace gradwire

@@ -1,19 +1,20 @@
-// Summands that travel as they are, straight from and into the caller's tensors where allowed.
+// The reducer of slices that travel as they are, straight from and into the caller's tensors where
+// allowed.
 #pragma once
 
 #include <vector>
 
+#include "collectives/algorithms/reducer.hpp"
 #include "collectives/algorithms/reduction.hpp"
-#include "collectives/algorithms/summands.hpp"
 #include "collectives/exchange.hpp"
 
 namespace gradwire {
 
-class DenseSummands final : public Summands {
+class DenseReducer final : public Reducer {
  public:
   /// With `skip_empty`, parts of no elements do not travel.
-  DenseSummands(Exchange& exchange, const Reduction& reduction, std::vector<DenseRun> parts,
-                bool skip_empty);
+  DenseReducer(Exchange& exchange, const Reduction& reduction, std::vector<DenseRun> parts,
+               bool skip_empty);
 
   [[nodiscard]] bool is_active(int part) const override;
   Bytes room_for(int part, Level level) override;

@@ -1,9 +1,9 @@
-#include "collectives/algorithms/shared_allreduce.hpp"
+#include "collectives/algorithms/hierarchical_allreduce.hpp"
 
 #include <vector>
 
 #include "collectives/algorithms/partition.hpp"
-#include "collectives/algorithms/window_lease.hpp"
+#include "collectives/algorithms/ring_lease.hpp"
 #include "collectives/reduce/copy.hpp"
 #include "common/wire.hpp"
 
@@ -12,9 +12,9 @@ namespace {
 
 // A rank's area mirrors the slice. It holds the rank's own values for the parts that a neighbour
 // adds up, and the results for those that the rank deals with the owner about.
-class SharedSlice {
+class HierarchicalSlice {
  public:
-  SharedSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
+  HierarchicalSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
       : exchange_(exchange),
         placement_(exchange.fabric().placement),
         reduction_(reduction),
@@ -23,7 +23,7 @@ class SharedSlice {
     inputs_.reserve(placement_.neighbours().size());
   }
 
-  [[nodiscard]] WindowLease& lease() { return lease_; }
+  [[nodiscard]] RingLease& lease() { return lease_; }
 
   [[nodiscard]] Range part(int owner) const {
     return part_of(run_.count, placement_.size(), owner);
@@ -78,11 +78,11 @@ class SharedSlice {
   const Topology& placement_;
   Reduction reduction_;
   DenseRun run_;
-  WindowLease lease_;
+  RingLease lease_;
   std::vector<const std::byte*> inputs_;
 };
 
-Task SharedSlice::conclude_across_hosts() {
+Task HierarchicalSlice::conclude_across_hosts() {
   const int me = placement_.rank();
   std::vector<const Incoming*> incoming;
   std::vector<const std::byte*> partials(static_cast<std::size_t>(placement_.hosts()));
@@ -125,9 +125,9 @@ Task SharedSlice::conclude_across_hosts() {
 
 }  // namespace
 
-Task allreduce_shared(Exchange& exchange, Reduction reduction, DenseRun run) {
+Task allreduce_hierarchical(Exchange& exchange, Reduction reduction, DenseRun run) {
   const Topology& placement = exchange.fabric().placement;
-  SharedSlice slice(exchange, reduction, run);
+  HierarchicalSlice slice(exchange, reduction, run);
   co_await slice.lease().room();
   for (int owner = 0; owner < placement.size(); ++owner) {
     if (!placement.is_proxy_for(owner)) slice.share(slice.part(owner));

@@ -1,0 +1,27 @@
+// Checks a caller's arguments and turns them into an Operation. What is wrong with them throws
+// InvalidArgument here, before anything is sent.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "collectives/device/port.hpp"
+#include "gradwire/group.hpp"
+#include "runtime/operation.hpp"
+
+namespace gradwire {
+
+using OperationPtr = std::shared_ptr<Operation>;
+
+OperationPtr make_allreduce(TensorView input, ReduceOptions options);
+OperationPtr make_broadcast(TensorView input, int root, int size, OpOptions options);
+OperationPtr make_allgather(TensorView input, OpOptions options);
+OperationPtr make_reduce_scatter(TensorView input, int rank, int size, ReduceOptions options);
+OperationPtr make_alltoall(TensorView input, std::vector<std::int64_t> splits, int size,
+                           OpOptions options);
+OperationPtr make_barrier();
+
+/// Call it on the submitting thread: it notes how far the streams of GPU tensors have got.
+void await_streams(Operation& operation, gpu::Port& port);
+
+}  // namespace gradwire
