@@ -6,6 +6,7 @@ gradwire_layer(gradwire_collectives
     algorithms/coded_reducer.cpp
     algorithms/collective.cpp
     algorithms/dense_reducer.cpp
+    algorithms/halves.cpp
     algorithms/within_host_allreduce.cpp
     algorithms/movement.cpp
     algorithms/patterns.cpp

@@ -1,5 +1,6 @@
 gradwire_layer(gradwire_common
   SOURCES
+    algorithm_choice.cpp
     compression.cpp
     dtype.cpp
     memory.cpp

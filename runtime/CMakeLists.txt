@@ -12,10 +12,14 @@ gradwire_layer(gradwire_runtime
     coordinator.cpp
     driver.cpp
     lane/arrivals.cpp
+    lane/device_runner.cpp
     lane/executor.cpp
+    lane/host_runner.cpp
     lane/lane.cpp
-    lane/work.cpp
-    lane/work_on_device.cpp
+    lane/norm.cpp
+    lane/norm_gate.cpp
+    lane/plan.cpp
+    lane/runner.cpp
     log.cpp
     negotiation/ballot.cpp
     negotiation/descriptor.cpp

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "common/algorithm_choice.hpp"
+
 namespace gradwire {
 namespace {
 
@@ -97,9 +99,11 @@ void Pacer::resize() {
     message_bytes_ = std::min(message_bytes_, kEagerBytes);
   }
 
-  // Two ranks swap a small slice whole, in one hop. More ranks cut it up, and take two.
-  const bool one_hop = ranks == 2 && !polls_;
-  slice_bytes_ = settings_.slice_bytes.value_or(message_bytes_ * (one_hop ? 1 : ranks));
+  // A slice is a message for each rank. Two ranks that nap get one that is small enough to swap.
+  const std::size_t messages = ranks == 2 && !polls_ ? 1 : ranks;
+  slice_bytes_ = settings_.slice_bytes.value_or(message_bytes_ * messages);
+  const bool one_hop =
+      choose_algorithm({shape_.ranks, shape_.hosts, slice_bytes_}) == Algorithm::kOneHop;
 
   const double seconds =
       (polls_ ? kPollingSeconds : kNappingSeconds) + 4 * to_seconds(shape_.latency);

@@ -23,6 +23,15 @@ struct SliceLimits {
   std::size_t fusion_bytes = 0;
 };
 
+/// The steps towards a norm. None gets a slice while one of an earlier step has any left: it lends
+/// that one its turn. So results use the link only when no sum wants it.
+enum class Stage : std::uint8_t {
+  kSums,     // these go in the order pushed, since the norm needs them all
+  kNorm,     // the exchange of their squares
+  kResults,  // the way back, where it is apart from the sums
+  kNone,
+};
+
 /// A run of units, usually a tensor's elements, to be sent.
 struct QueuedOperation {
   OperationId id = 0;
@@ -33,6 +42,9 @@ struct QueuedOperation {
   std::uint64_t unit_bits = 8;
   /// The most units that one slice may hold, whatever the slice size.
   std::uint64_t max_units = UINT64_MAX;
+  /// If set, slices begin on multiples of it, however small they are meant to be.
+  std::uint64_t grain = 0;
+  Stage stage = Stage::kNone;
   FusionKey fusion_key{};
   /// Replaces the limits that pop is given.
   std::optional<SliceLimits> limits{};
@@ -49,6 +61,7 @@ struct Slice {
   std::vector<Segment> segments;
   /// The expected cost of sending it.
   std::size_t bytes = 0;
+  Stage stage = Stage::kNone;
   bool operator==(const Slice&) const = default;
 };
 
@@ -80,13 +93,17 @@ class SliceQueue {
   using Place = std::pair<std::int64_t, Arrival>;
 
   [[nodiscard]] Place place_of(const QueuedOperation& operation, Arrival arrival) const;
-  [[nodiscard]] Arrival next_arrival() const;
+  [[nodiscard]] Place place_in_stage(const QueuedOperation& operation, Arrival arrival) const;
+  /// The one whose turn it is, and the one that gets the slice.
+  [[nodiscard]] Arrival next_turn() const;
+  [[nodiscard]] Arrival served_for(Arrival turn) const;
   void take(Arrival arrival, std::uint64_t units, Slice& slice);
   void fuse(const FusionKey& key, std::uint64_t room_units, Slice& slice);
 
   Policy policy_;
   std::map<Arrival, Entry> entries_;
   std::set<Place> order_;
+  std::map<Stage, std::set<Place>> stages_;
   Arrival arrivals_ = 0;
   std::uint64_t slices_since_oldest_ = 0;
 };

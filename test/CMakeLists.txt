@@ -68,7 +68,7 @@ endfunction()
 
 add_subdirectory(bench)
 add_subdirectory(c)
-add_subdirectory(collectives/reduce)
+add_subdirectory(collectives)
 add_subdirectory(common)
 add_subdirectory(compression)
 add_subdirectory(device)

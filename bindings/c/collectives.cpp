@@ -4,6 +4,7 @@
 
 #include "bindings/c/boundary.hpp"
 #include "gradwire/error.hpp"
+#include "gradwire/limits.hpp"
 
 using namespace gradwire;
 using namespace gradwire::c_abi;
@@ -12,6 +13,8 @@ namespace {
 
 static_assert(GW_AVERAGE == int{static_cast<std::uint8_t>(ReduceOp::kAverage)});
 static_assert(GW_PRODUCT == int{static_cast<std::uint8_t>(ReduceOp::kProduct)});
+
+static_assert(GW_SKETCH_SIZE == kSketchSize);
 
 constexpr gw_op_options kDefaults = GW_OP_OPTIONS_INIT;
 
@@ -76,6 +79,37 @@ gw_status gw_allreduce(gw_group* group, const gw_tensor* input, const gw_tensor*
   return submit(handle, [&] {
     const Call call(group, out, options, handle);
     return call.group().allreduce_async(view_from(input, "input"), call.reducing());
+  });
+}
+
+gw_status gw_allreduce_in_norm(gw_group* group, const gw_tensor* input, const gw_tensor* out,
+                               const gw_op_options* options, gw_handle** handle) {
+  return submit(handle, [&] {
+    const Call call(group, out, options, handle);
+    ReduceOptions reducing = call.reducing();
+    reducing.in_norm = true;
+    return call.group().allreduce_async(view_from(input, "input"), std::move(reducing));
+  });
+}
+
+gw_status gw_squared_norm(gw_group* group, const char* const* members, size_t count,
+                          const char* name, const gw_tensor* out, gw_handle** handle) {
+  return submit(handle, [&] {
+    std::vector<std::string> names;
+    for (size_t i = 0; i < count; ++i) {
+      names.emplace_back(not_null(not_null(members, "members")[i], "a member's name"));
+    }
+    return not_null(group, "group")
+        ->group.squared_norm_async(std::move(names), name == nullptr ? "" : name,
+                                   out_from(out, handle == nullptr));
+  });
+}
+
+gw_status gw_add_to_sketch(const gw_group* group, const gw_tensor* sketch, const gw_tensor* tensor,
+                           uint64_t seed) {
+  return guarded([&] {
+    not_null(group, "group")
+        ->group.add_to_sketch(view_from(sketch, "sketch"), view_from(tensor, "tensor"), seed);
   });
 }
 

@@ -4,24 +4,13 @@
 
 #include "collectives/algorithms/dense_reducer.hpp"
 #include "collectives/algorithms/hierarchical_allreduce.hpp"
+#include "collectives/algorithms/packing.hpp"
 #include "collectives/algorithms/patterns.hpp"
 #include "collectives/algorithms/two_level_allreduce.hpp"
 #include "collectives/algorithms/within_host_allreduce.hpp"
 
 namespace gradwire {
 namespace {
-
-// Swapping whole slices saves a hop. For two ranks it moves no more bytes, but doubles the adding;
-// for more it multiplies the bytes, and pays only while they are few.
-bool prefers_one_hop(const Topology& placement, std::size_t bytes) {
-  constexpr std::size_t kPairBytes = std::size_t{64} << 10;
-  constexpr std::size_t kCrowdBytes = std::size_t{16} << 10;
-  constexpr int kMaxCrowd = 16;
-  if (placement.size() <= 2) return placement.size() == 1 || bytes <= kPairBytes;
-  return placement.size() <= kMaxCrowd &&
-         bytes * static_cast<std::size_t>(placement.size() - 1) * placement.size() <=
-             kCrowdBytes * static_cast<std::size_t>(placement.hosts());
-}
 
 Task reduce_and_spread(Exchange& exchange, Reducer& reducer) {
   const Topology& route = exchange.fabric().route;
@@ -67,49 +56,43 @@ Task allreduce_by_messages(Exchange& exchange, Reduction reduction, DenseRun run
 }
 
 Task allreduce_run(Exchange& exchange, const Reduction& reduction, DenseRun run, bool by_library) {
+  AllreduceCase given = case_of(exchange, Payload::kDense, run.count * size_of(reduction.dtype));
   // Open MPI 4's vector code saturates narrower integers, where every other path wraps.
-  if (by_library && exchange.is_in_turn() && size_of(reduction.partial_type()) >= 4) {
-    return allreduce_by_library(exchange, reduction, run);
+  given.by_library = by_library && exchange.is_in_turn() && size_of(reduction.partial_type()) >= 4;
+  const Algorithm algorithm = choose_algorithm(given);
+  if (algorithm == Algorithm::kLibrary) return allreduce_by_library(exchange, reduction, run);
+  if (algorithm == Algorithm::kTwoLevel) return allreduce_two_level(exchange, reduction, run);
+  // A rank with no shared memory sends the messages that the other hosts expect of it.
+  if (exchange.fabric().ring) {
+    if (algorithm == Algorithm::kWithinHost) return allreduce_within_host(exchange, reduction, run);
+    if (algorithm == Algorithm::kHierarchical)
+      return allreduce_hierarchical(exchange, reduction, run);
   }
-  const Fabric& fabric = exchange.fabric();
-  const bool one_hop = prefers_one_hop(fabric.placement, run.count * size_of(reduction.dtype));
-  if (fabric.window && exchange.is_in_turn()) {
-    if (fabric.placement.hosts() == 1) return allreduce_within_host(exchange, reduction, run);
-    if (!one_hop) return allreduce_hierarchical(exchange, reduction, run);
-  }
-  if (fabric.levels.two_level() && !(fabric.rings_in_use && exchange.is_in_turn()) && !one_hop) {
-    return allreduce_two_level(exchange, reduction, run);
-  }
-  return allreduce_by_messages(exchange, reduction, run, one_hop);
+  return allreduce_by_messages(exchange, reduction, run, algorithm == Algorithm::kOneHop);
 }
 
 Task allreduce_packed(Exchange& exchange, Reduction reduction, std::vector<DenseRun> runs,
                       bool by_library) {
-  const std::size_t element_bytes = size_of(reduction.dtype);
-  std::size_t count = 0;
-  for (const DenseRun& run : runs) count += run.count;
+  const std::size_t count = count_in(runs);
   if (count == 0) co_return;
-
-  std::byte* const packed = exchange.scratch(count * element_bytes).data();
-  std::byte* place = packed;
-  for (const DenseRun& run : runs) {
-    if (run.input != nullptr) {
-      copy_bytes({run.input, run.count * element_bytes}, place);
-    } else {
-      fill_identity(reduction.op, reduction.dtype, run.count, place);
-    }
-    place += run.count * element_bytes;
-  }
+  std::byte* const packed = exchange.scratch(count * size_of(reduction.dtype)).data();
+  pack(runs, reduction, packed);
   const DenseRun whole{packed, packed, count, /*owned=*/true};
   co_await allreduce_run(exchange, reduction, whole, by_library);
-  place = packed;
-  for (const DenseRun& run : runs) {
-    if (run.output != nullptr) copy_bytes({place, run.count * element_bytes}, run.output);
-    place += run.count * element_bytes;
-  }
+  unpack(packed, reduction.dtype, runs);
 }
 
 }  // namespace
+
+AllreduceCase case_of(const Exchange& exchange, Payload payload, std::size_t bytes) {
+  const Fabric& fabric = exchange.fabric();
+  return {.ranks = fabric.placement.size(),
+          .hosts = fabric.placement.hosts(),
+          .bytes = bytes,
+          .payload = payload,
+          .two_level = fabric.levels.two_level(),
+          .shared_memory = fabric.rings_in_use && exchange.is_in_turn()};
+}
 
 Task allreduce_dense(Exchange& exchange, Reduction reduction, std::vector<DenseRun> runs,
                      bool by_library) {
@@ -119,14 +102,14 @@ Task allreduce_dense(Exchange& exchange, Reduction reduction, std::vector<DenseR
   return allreduce_packed(exchange, reduction, std::move(runs), by_library);
 }
 
-int coded_parts(const Topology& placement, std::size_t typical_bytes) {
-  // For two ranks a codec's own blocks are never larger than half a sum each way.
-  return placement.size() == 2 || prefers_one_hop(placement, typical_bytes) ? 1 : placement.size();
+int coded_parts(const Exchange& exchange, Payload payload, std::size_t typical_bytes) {
+  const AllreduceCase given = case_of(exchange, payload, typical_bytes);
+  return choose_algorithm(given) == Algorithm::kOneHop ? 1 : given.ranks;
 }
 
 Task allreduce_coded(Exchange& exchange, CodedReduction reduction, std::vector<CodedRun> runs,
                      std::size_t typical_bytes) {
-  const int parts = coded_parts(exchange.fabric().placement, typical_bytes);
+  const int parts = coded_parts(exchange, Payload::kCoded, typical_bytes);
   CodedReducer reducer(exchange, reduction, runs, parts);
   Task task = parts == 1 ? swap_whole(exchange, reducer) : reduce_and_spread(exchange, reducer);
   co_await task;

@@ -1,6 +1,5 @@
 #include "collectives/algorithms/coded_reducer.hpp"
 
-#include <algorithm>
 #include <cstring>
 
 #include "common/wire.hpp"
@@ -26,34 +25,19 @@ void read_lists(std::span<const CodedRun> runs, Reducer::Blocks lists, Visit vis
 
 }  // namespace
 
-std::vector<std::vector<CodedRun>> cut_into_parts(std::span<const CodedRun> runs, int parts,
-                                                  DType dtype) {
-  std::size_t total = 0;
-  for (const CodedRun& run : runs) total += run.range.count;
-
-  std::vector<std::vector<CodedRun>> cut(static_cast<std::size_t>(parts));
-  int part = 0;
-  std::size_t position = 0;
+std::vector<std::vector<CodedRun>> sort_into_parts(std::span<const CodedRun> runs, int parts) {
+  std::vector<std::vector<CodedRun>> sorted(static_cast<std::size_t>(parts));
   for (std::size_t origin = 0; origin < runs.size(); ++origin) {
-    for (CodedRun rest = runs[origin]; rest.range.count > 0;) {
-      while (part_of(total, parts, part).end() <= position) ++part;
-      const std::size_t count =
-          std::min(rest.range.count, part_of(total, parts, part).end() - position);
-      cut[static_cast<std::size_t>(part)].push_back(
-          {rest.encoder, {rest.range.offset, count}, rest.output, origin});
-      position += count;
-      rest.range = {rest.range.offset + count, rest.range.count - count};
-      if (rest.output != nullptr) rest.output += count * size_of(dtype);
-    }
+    if (runs[origin].range.count == 0) continue;
+    const auto part = static_cast<std::size_t>(parts == 1 ? 0 : runs[origin].owner);
+    sorted[part].emplace_back(runs[origin]).origin = origin;
   }
-  return cut;
+  return sorted;
 }
 
 CodedReducer::CodedReducer(Exchange& exchange, const CodedReduction& reduction,
                            std::span<const CodedRun> runs, int parts)
-    : exchange_(exchange),
-      reduction_(reduction),
-      parts_(cut_into_parts(runs, parts, reduction.dtype)) {}
+    : exchange_(exchange), reduction_(reduction), parts_(sort_into_parts(runs, parts)) {}
 
 Bytes CodedReducer::room_for(int part, Level level) {
   const int ranks = level == Level::kRank ? 1 : exchange_.fabric().route.size();

@@ -19,13 +19,14 @@ struct CodedRun {
   Range range;
   /// Where the run's first element goes.
   std::byte* output = nullptr;
-  /// In a part: the index of the slice's run that it was cut from.
+  /// See Shards.
+  int owner = 0;
+  /// In a part: its index among the slice's runs.
   std::size_t origin = 0;
 };
 
-/// Cuts `runs` of `dtype`, laid end to end, into `parts` parts.
-std::vector<std::vector<CodedRun>> cut_into_parts(std::span<const CodedRun> runs, int parts,
-                                                  DType dtype);
+/// Sorts the runs that have elements into a part for each owner, or puts them all into one.
+std::vector<std::vector<CodedRun>> sort_into_parts(std::span<const CodedRun> runs, int parts);
 
 struct CodedReduction {
   const Codec* codec = nullptr;

@@ -1,6 +1,7 @@
 #include "collectives/algorithms/two_level_allreduce.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -32,15 +33,17 @@ struct Elements {
 // host's values there. The job cuts it into a part for each rank, which adds up the hosts' sums.
 class TwoLevelSlice {
  public:
-  TwoLevelSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run)
+  TwoLevelSlice(Exchange& exchange, const Reduction& reduction, const DenseRun& run,
+                std::span<const Range> parts)
       : exchange_(exchange),
         levels_(exchange.fabric().levels),
         me_(levels_.rank()),
         reduction_(reduction),
         run_(run),
-        share_(share_of(me_)) {
-    find_owners();
+        share_(share_of(me_)),
+        part_(parts[me_]) {
     for (int step = 1; step <= levels_.size(); ++step) {
+      deal(owners_, after_me(step), parts[after_me(step)], share_);
       deal(adders_, after_me(step), share_of(after_me(step)), part_);
     }
     const std::vector<int>& neighbours = levels_.neighbours();
@@ -68,22 +71,14 @@ class TwoLevelSlice {
     if (begin < end) deals.push_back({peer, {begin, end - begin}});
   }
 
-  // The hosts take the parts in turn, which puts a rank's part inside its share if they are alike.
-  void find_owners() {
-    std::vector<int> places(static_cast<std::size_t>(levels_.size()));
-    for (int index = 0, place = 0; place < levels_.size(); ++index) {
-      for (int host = 0; host < levels_.hosts(); ++host) {
-        if (index < std::ssize(levels_.members(host)))
-          places[levels_.members(host)[index]] = place++;
-      }
+  const Elements<Bytes>& result() {
+    const std::size_t element_bytes = size_of(reduction_.dtype);
+    if (!result_) {
+      result_ = {exchange_.receivable({run_.output, run_.count * element_bytes}, run_.owned), 0,
+                 element_bytes};
     }
-    part_ = part_of(run_.count, levels_.size(), places[me_]);
-    for (int step = 1; step <= levels_.size(); ++step) {
-      const int owner = after_me(step);
-      deal(owners_, owner, part_of(run_.count, levels_.size(), places[owner]), share_);
-    }
+    return *result_;
   }
-
   Elements<Bytes> scratch(Range range, DType dtype) {
     return {exchange_.scratch(range.count * size_of(dtype)), range.offset, size_of(dtype)};
   }
@@ -114,7 +109,7 @@ class TwoLevelSlice {
   std::vector<Deal> adders_;
 
   Elements<Bytes> host_sum_{};
-  Elements<Bytes> result_{};
+  std::optional<Elements<Bytes>> result_;
   std::vector<const Incoming*> incoming_;
 };
 
@@ -150,31 +145,59 @@ Task TwoLevelSlice::add_across_hosts() {
   for (const auto& [owner, range] : owners_) send(owner, Phase::kToOwner, host_sum_[range]);
   co_await transfers();
 
-  const std::size_t element_bytes = size_of(reduction_.dtype);
-  result_ = {exchange_.receivable({run_.output, run_.count * element_bytes}, run_.owned), 0,
-             element_bytes};
   if (part_.count > 0) {
-    reduce(reduction_.last_step(true), addends, part_.count, result_[part_].data());
+    reduce(reduction_.last_step(true), addends, part_.count, result()[part_].data());
   }
 }
 
 Task TwoLevelSlice::spread() {
-  for (const auto& [owner, range] : owners_) receive(owner, Phase::kFromOwner, result_[range]);
-  for (const auto& [adder, range] : adders_) send(adder, Phase::kFromOwner, result_[range]);
+  for (const auto& [owner, range] : owners_) receive(owner, Phase::kFromOwner, result()[range]);
+  for (const auto& [adder, range] : adders_) send(adder, Phase::kFromOwner, result()[range]);
   co_await transfers();
   for (const auto& [peer, share] : neighbours_) {
-    receive(peer, Phase::kFromProxy, result_[share]);
-    send(peer, Phase::kFromProxy, result_[share_]);
+    receive(peer, Phase::kFromProxy, result()[share]);
+    send(peer, Phase::kFromProxy, result()[share_]);
   }
   co_await transfers();
 }
 
 }  // namespace
 
+// The hosts take the parts in turn, which puts a rank's part inside its share if they are alike.
+std::vector<int> owners_in_turn(const Topology& levels) {
+  std::vector<int> owners;
+  owners.reserve(static_cast<std::size_t>(levels.size()));
+  for (std::size_t index = 0; std::ssize(owners) < levels.size(); ++index) {
+    for (int host = 0; host < levels.hosts(); ++host) {
+      if (index < levels.members(host).size()) owners.push_back(levels.members(host)[index]);
+    }
+  }
+  return owners;
+}
+
 Task allreduce_two_level(Exchange& exchange, Reduction reduction, DenseRun run) {
-  TwoLevelSlice slice(exchange, reduction, run);
+  const Topology& levels = exchange.fabric().levels;
+  std::vector<Range> parts(static_cast<std::size_t>(levels.size()));
+  int place = 0;
+  for (const int owner : owners_in_turn(levels)) {
+    parts[static_cast<std::size_t>(owner)] = part_of(run.count, levels.size(), place++);
+  }
+  TwoLevelSlice slice(exchange, reduction, run, parts);
   co_await slice.add_within_host();
   co_await slice.add_across_hosts();
+  co_await slice.spread();
+}
+
+Task sum_two_level(Exchange& exchange, Reduction reduction, DenseRun run,
+                   std::span<const Range> parts) {
+  TwoLevelSlice slice(exchange, reduction, run, parts);
+  co_await slice.add_within_host();
+  co_await slice.add_across_hosts();
+}
+
+Task spread_two_level(Exchange& exchange, Reduction reduction, DenseRun run,
+                      std::span<const Range> parts) {
+  TwoLevelSlice slice(exchange, reduction, run, parts);
   co_await slice.spread();
 }
 

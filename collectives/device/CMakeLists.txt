@@ -5,6 +5,7 @@ gradwire_layer(gradwire_device
     context.cpp
     guarded_backend.cpp
     link.cpp
+    norm.cpp
     port.cpp
     residual.cpp
     staged.cpp

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "collectives/device/move_kernels.hpp"
+#include "collectives/device/norm_kernels.hpp"
 #include "compression/cuda/dense_kernels.hpp"
 #include "compression/cuda/sparse_kernels.hpp"
 
@@ -15,7 +16,7 @@ using AnyBatch = std::variant<Batch<Kernels>...>;
 struct Launch {
   AnyBatch<Convert, Restride, CopyBlock, EncodeTwoBit, SumPlanes, EncodeHalves, SumHalves,
            StartSelection, CountFirstDigits, CountDigits, ChooseDigit, Pick, PlaceEntries,
-           WriteEntries, SumSparse>
+           WriteEntries, SumSparse, SumSquares, AddPartials, AddToSketch>
       batch;
 };
 

@@ -143,19 +143,13 @@ Task run_staged(DeviceSlice& device_slice, Collective collective) {
 
 Task run_staged(DeviceSlice& device_slice, CodedSlice slice) {
   std::deque<ArrivedBlocks> encoders(slice.runs.size());
-  for (std::size_t i = 0; i < slice.runs.size(); ++i) {
-    if (slice.sources[i]->gradient.data != nullptr) slice.runs[i].encoder = &encoders[i];
-  }
-  const Topology& placement = device_slice.exchange().fabric().placement;
   std::vector<Encoding> encodings;
   std::vector<std::size_t> origins;
-  for (const auto& part : cut_into_parts(slice.runs, coded_parts(placement, slice.typical_bytes),
-                                         slice.reduction.dtype)) {
-    for (const CodedRun& run : part) {
-      if (run.encoder == nullptr) continue;
-      encodings.push_back({slice.sources[run.origin], run.range});
-      origins.push_back(run.origin);
-    }
+  for (std::size_t i = 0; i < slice.runs.size(); ++i) {
+    if (slice.sources[i]->gradient.data == nullptr || slice.runs[i].range.count == 0) continue;
+    slice.runs[i].encoder = &encoders[i];
+    encodings.push_back({slice.sources[i], slice.runs[i].range});
+    origins.push_back(i);
   }
   StagedBlocks blocks(device_slice.context(), slice.compression, std::move(encodings));
   co_await device_slice.exchange().until([&] { return blocks.advance(); });

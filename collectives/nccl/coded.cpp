@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "collectives/algorithms/allreduce.hpp"
 #include "collectives/nccl/slices.hpp"
 #include "common/wire.hpp"
 
@@ -35,9 +36,9 @@ class CodedExchange {
         coder_(device_slice.make_coder(slice.compression)),
         me_(static_cast<std::size_t>(device_slice.exchange().fabric().placement.rank())),
         size_(device_slice.exchange().fabric().job_ranks.size()),
-        // Two ranks swap the slice whole: that takes one hop, and no more bytes.
-        parts_(cut_into_parts(slice.runs, size_ <= 2 ? 1 : static_cast<int>(size_),
-                              slice.reduction.dtype)) {
+        parts_(sort_into_parts(
+            slice.runs,
+            coded_parts(device_slice.exchange(), Payload::kCodedByNccl, slice.typical_bytes))) {
     for (const std::vector<CodedRun>& part : parts_) {
       rank_layouts_.push_back(lay_out(part, 1));
       sum_layouts_.push_back(lay_out(part, static_cast<int>(size_)));

@@ -4,4 +4,5 @@ gradwire_layer(gradwire_reduce
     floating.cpp
     integers.cpp
     reduce.cpp
+    squares.cpp
   USES hwy::hwy)

@@ -36,6 +36,8 @@ struct ReduceOptions {
   double postscale = 1;
   /// For allreduce only.
   Compression compression{};
+  /// For a named allreduce of floating-point values: lets squared_norm list it.
+  bool in_norm = false;
 };
 
 /// Any thread may call any method. Leave a tensor alone until its operation has ended.
@@ -67,6 +69,20 @@ class Group {
                         OpOptions options = {});
   TensorView alltoall(TensorView input, std::vector<std::int64_t> splits = {},
                       OpOptions options = {});
+
+  /// The sum of the squares of the results of the latest in_norm allreduces that were submitted
+  /// under `members`, as a float64 scalar with the same bits on every rank. They need not have
+  /// ended: where they cross hosts uncompressed, this ends before their results have come back.
+  /// `out` may be on a GPU. It takes the priority of its most urgent member.
+  Handle squared_norm_async(std::vector<std::string> members, std::string name = {},
+                            std::optional<TensorView> out = {});
+  double squared_norm(std::vector<std::string> members, std::string name = {});
+
+  /// Adds `tensor` into `sketch`, kSketchSize float32 values that began as zeros, on this rank
+  /// alone. Sketches add up as their tensors do, and their norm is within a few percent of those
+  /// tensors' together. Give each tensor its own `seed`, alike on the ranks. On a GPU it is only
+  /// queued, on the sketch's stream.
+  void add_to_sketch(const TensorView& sketch, const TensorView& tensor, std::uint64_t seed) const;
 
   Handle barrier_async();
   void barrier();

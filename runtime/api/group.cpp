@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "collectives/device/norm.hpp"
+#include "collectives/reduce/squares.hpp"
 #include "runtime/api/operations.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/lane/lane.hpp"
@@ -87,6 +89,28 @@ TensorView Group::alltoall(TensorView input, std::vector<std::int64_t> splits, O
   OperationPtr operation =
       make_alltoall(std::move(input), std::move(splits), size(), std::move(options));
   return submit(std::move(operation), true).wait();
+}
+
+Handle Group::squared_norm_async(std::vector<std::string> members, std::string name,
+                                 std::optional<TensorView> out) {
+  return submit(make_norm(std::move(members), std::move(name), std::move(out)), false);
+}
+
+double Group::squared_norm(std::vector<std::string> members, std::string name) {
+  const Handle norm = submit(make_norm(std::move(members), std::move(name), {}), true);
+  return norm.wait().values<double>()[0];
+}
+
+void Group::add_to_sketch(const TensorView& sketch, const TensorView& tensor,
+                          std::uint64_t seed) const {
+  check_sketching(sketch, tensor);
+  if (tensor.device.kind == DeviceKind::kHost) {
+    return gradwire::add_to_sketch(static_cast<float*>(sketch.data),
+                                   static_cast<const std::byte*>(tensor.data), tensor.dtype,
+                                   tensor.count(), seed);
+  }
+  driver_->require_running();
+  gpu::add_to_sketch(*driver_->gpu().bind(tensor.device.index), sketch, tensor, seed);
 }
 
 Handle Group::barrier_async() { return submit(make_barrier(), false); }

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <climits>
 #include <cmath>
 #include <utility>
 
@@ -54,7 +56,9 @@ bool output_clobbers_input(const Operation& operation) {
   const auto in = reinterpret_cast<std::uintptr_t>(input.data);
   const auto out = reinterpret_cast<std::uintptr_t>(operation.out->data);
   const OpKind kind = operation.descriptor.kind;
-  if (in == out && (kind == OpKind::kAllreduce || kind == OpKind::kBroadcast)) return false;
+  const bool works_in_place =
+      kind == OpKind::kAllreduce || kind == OpKind::kBroadcast || kind == OpKind::kNorm;
+  if (in == out && works_in_place) return false;
   return in < out + operation.out->bytes() && out < in + input.bytes();
 }
 
@@ -133,6 +137,14 @@ void describe_compression(Operation& operation, const Compression& compression) 
   descriptor.compression = compression;
 }
 
+void describe_membership(Operation& operation) {
+  if (operation.name.empty()) refuse("a norm lists its members by name: give the tensor one");
+  if (!is_floating(operation.descriptor.dtype)) {
+    refuse("in_norm needs a floating-point tensor, not {}", to_string(operation.descriptor.dtype));
+  }
+  operation.descriptor.in_norm = true;
+}
+
 void require_rows(const Operation& operation) {
   if (operation.input.shape.empty()) refuse("a scalar has no rows to divide among the ranks");
 }
@@ -144,6 +156,7 @@ OperationPtr make_allreduce(TensorView input, ReduceOptions options) {
     check_output_shape(operation, operation.input.shape);
     describe_reduction(operation.descriptor, options);
     if (options.compression.enabled()) describe_compression(operation, options.compression);
+    if (options.in_norm) describe_membership(operation);
   });
 }
 
@@ -165,6 +178,7 @@ OperationPtr make_reduce_scatter(TensorView input, int rank, int size, ReduceOpt
                           require_rows(operation);
                           if (options.compression.enabled())
                             refuse("compression is supported by allreduce only");
+                          if (options.in_norm) refuse("in_norm is supported by allreduce only");
                           Shape share = operation.input.shape;
                           share[0] = (share[0] + size - 1 - rank) / size;
                           check_output_shape(operation, share);
@@ -201,6 +215,44 @@ void await_streams(Operation& operation, gpu::Port& port) {
   }
   operation.readiness = std::make_shared<gpu::Readiness>(context, &operation.input,
                                                          operation.out ? &*operation.out : nullptr);
+}
+
+OperationPtr make_norm(std::vector<std::string> members, std::string name,
+                       std::optional<TensorView> out) {
+  if (!out) out = allocate(DType::kFloat64, {});
+  // With the least priority it overtakes nothing, so Arrivals lets a stream wait for it at once.
+  OpOptions options{std::move(name), INT_MIN, out};
+  return make_operation(OpKind::kNorm, *std::move(out), options, [&](Operation& operation) {
+    if (operation.input.dtype != DType::kFloat64) {
+      refuse("the output of a norm must be float64, not {}", to_string(operation.input.dtype));
+    }
+    check_output_shape(operation, {});
+    if (members.size() > kMaxNormMembers) {
+      refuse("a norm takes at most {} tensors, not {}", kMaxNormMembers, members.size());
+    }
+    std::ranges::sort(members);
+    if (const auto twice = std::ranges::adjacent_find(members); twice != members.end()) {
+      refuse("the norm lists {} twice", quote_name(*twice));
+    }
+    operation.descriptor.members = std::move(members);
+  });
+}
+
+void check_sketching(const TensorView& sketch, const TensorView& tensor) {
+  validate(sketch);
+  validate(tensor);
+  if (sketch.dtype != DType::kFloat32 || sketch.count() != kSketchSize || sketch.read_only ||
+      !sketch.is_contiguous()) {
+    refuse("a sketch must be {} writable float32 values in a row, not {} {}", kSketchSize,
+           to_string(sketch.dtype), to_string(sketch.shape));
+  }
+  if (tensor.dtype != DType::kFloat32 && !is_half(tensor.dtype)) {
+    refuse("a sketch takes float32, float16 and bfloat16 tensors, not {}", to_string(tensor.dtype));
+  }
+  if (!tensor.is_contiguous()) refuse("a sketch takes contiguous tensors: make a dense copy");
+  if (place_of(sketch) != place_of(tensor)) {
+    refuse("the sketch is on {}, but the tensor is on {}", place_of(sketch), place_of(tensor));
+  }
 }
 
 OperationPtr make_barrier() { return std::make_shared<Operation>(); }

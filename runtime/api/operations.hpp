@@ -20,6 +20,11 @@ OperationPtr make_reduce_scatter(TensorView input, int rank, int size, ReduceOpt
 OperationPtr make_alltoall(TensorView input, std::vector<std::int64_t> splits, int size,
                            OpOptions options);
 OperationPtr make_barrier();
+OperationPtr make_norm(std::vector<std::string> members, std::string name,
+                       std::optional<TensorView> out);
+
+/// For Group::add_to_sketch, which is no operation.
+void check_sketching(const TensorView& sketch, const TensorView& tensor);
 
 /// Call it on the submitting thread: it notes how far the streams of GPU tensors have got.
 void await_streams(Operation& operation, gpu::Port& port);

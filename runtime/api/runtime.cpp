@@ -32,7 +32,7 @@ std::size_t ring_bytes_for(const Topology& placement, const PaceSettings& pace) 
 }
 
 // Inside one host a slice streams through the ring. It may be long, and is cheaper for that.
-void fit_slices_to_ring(WorkRules& rules, const Topology& placement, const PaceSettings& pace,
+void fit_slices_to_ring(PlanRules& rules, const Topology& placement, const PaceSettings& pace,
                         std::size_t ring_bytes) {
   if (placement.hosts() > 1) {
     rules.max_dense_slice_bytes = ring_bytes / 4;

@@ -16,11 +16,14 @@ JobShape shape_of(const Topology& placement, Duration latency) {
 
 }  // namespace
 
-Executor::Executor(ServiceHost& host, Fabric& fabric, WorkPlace& place, OnEnd on_end)
+Executor::Executor(ServiceHost& host, Fabric& fabric, gpu::Link& link, OnEnd on_end,
+                   std::function<void(Operation&)> on_queued)
     : host_(host),
       fabric_(fabric),
-      place_(place),
+      link_(link),
       on_end_(std::move(on_end)),
+      host_runner_(make_host_runner(fabric.placement.rank(), host.gpu())),
+      device_runner_(make_device_runner(host.gpu(), link, *host_runner_, std::move(on_queued))),
       schedule_(host.policy()),
       pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()),
       nccl_pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()) {}
@@ -34,21 +37,53 @@ void Executor::fill(Ballot& ballot, int steps) {
       schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(std::min(steps, 2)), 3));
   ballot.slice_bytes = pacer_.slice_bytes();
   pacer_.on_announce(host_.now());
-  if (place_.link.uses_nccl()) ballot.nccl_slice_bytes = nccl_pacer_.slice_bytes();
+  if (link_.uses_nccl()) ballot.nccl_slice_bytes = nccl_pacer_.slice_bytes();
 }
 
 void Executor::admit(const Ballot& merged, std::vector<AgreedOperation>&& operations) {
   if (idle()) last_progress_ = host_.now();
-  std::optional<SliceLimits> nccl_limits;
-  if (merged.nccl_slice_bytes > 0) nccl_limits = pacer_.limits(merged.nccl_slice_bytes);
+  PlanContext context{fabric_.placement, rules_, merged.slice_bytes, std::nullopt};
+  if (merged.nccl_slice_bytes > 0) context.nccl_limits = pacer_.limits(merged.nccl_slice_bytes);
   std::vector<QueuedOperation> batch;
   batch.reserve(operations.size());
+  // Allocating a result can fail. All are filed first, so that the failure finds and ends them.
+  const OperationId first = next_id_;
   for (AgreedOperation& agreed : operations) {
-    const OperationId id = jobs_++;
-    const auto placed = works_.try_emplace(id, std::move(agreed), place_, nccl_limits);
-    batch.push_back(placed.first->second.queued(id));
+    running_.emplace(next_id_++, RunningOperation{std::move(agreed)});
   }
+  for (OperationId id = first; id < next_id_; ++id) start(id, context, batch);
   schedule_.admit(merged.position, std::move(batch), pacer_.limits(merged.slice_bytes));
+}
+
+void Executor::start(OperationId id, const PlanContext& context,
+                     std::vector<QueuedOperation>& batch) {
+  RunningOperation& running = running_.at(id);
+  running.plan = Plan::make(running.agreed, context);
+  const Descriptor& descriptor = running.agreed.descriptor();
+  const Plan& plan = *running.plan;
+  QueuedOperation queued = plan.queued;
+  queued.id = id;
+  bool on_device = descriptor.device != DeviceKind::kHost;
+
+  if (descriptor.in_norm) {
+    // A rank that has joined has no use for a norm, and owes the others only its own shards.
+    running.squares = std::make_shared<Squares>(
+        Squares{.are_sharded = plan.in_halves,
+                .are_on_gpu = on_device,
+                .priority = queued.priority,
+                .is_final = running.submitted() == nullptr && !plan.in_halves});
+    norms_.put(running.agreed.name, running.squares);
+  }
+  running.members = norms_.members_of(descriptor);
+  for (const auto& member : running.members) {
+    queued.priority = std::max(queued.priority, member->priority);
+    on_device |= member->are_on_gpu;
+  }
+  (on_device ? device_runner_ : host_runner_)->open(running);
+
+  running.units_left = std::max<std::size_t>(queued.units, 1) * (plan.in_halves ? 2 : 1);
+  batch.push_back(queued);
+  if (plan.in_halves) batch.emplace_back(queued).stage = Stage::kResults;
 }
 
 bool Executor::has_room(bool is_hurried) const {
@@ -62,35 +97,35 @@ bool Executor::has_room(bool is_hurried) const {
 }
 
 void Executor::enter_window(const Slice& slice) {
-  const Work& work = works_.at(slice.segments.front().operation);
-  if (work.is_on_device()) ++device_slices_in_flight_;
-  if (work.is_cut_for_nccl()) {
+  const RunningOperation& running = running_.at(slice.segments.front().operation);
+  if (is_on_device(running)) ++device_slices_in_flight_;
+  if (running.plan->is_cut_for_nccl) {
     ++nccl_slices_in_flight_;
     nccl_bytes_in_flight_ += slice.bytes;
     return;
   }
-  bytes_in_flight_ += work.is_on_device() ? slice.bytes / 2 : slice.bytes;
+  bytes_in_flight_ += is_on_device(running) ? slice.bytes / 2 : slice.bytes;
   pacer_.on_start(host_.now());
 }
 
 void Executor::leave_window(const InFlight& ended, std::size_t link_bytes) {
   const Slice& slice = ended.slice;
-  const Work& work = works_.at(slice.segments.front().operation);
-  if (work.is_on_device()) --device_slices_in_flight_;
-  if (work.is_cut_for_nccl()) {
+  const RunningOperation& running = running_.at(slice.segments.front().operation);
+  if (is_on_device(running)) --device_slices_in_flight_;
+  if (running.plan->is_cut_for_nccl) {
     --nccl_slices_in_flight_;
     nccl_bytes_in_flight_ -= slice.bytes;
     // The time of a slice that waited for its tensor to be computed says nothing of the link.
-    const auto& last = works_.at(slice.segments.back().operation).operation();
-    const bool waited = last && last->readiness;
+    const Operation* const last = running_.at(slice.segments.back().operation).submitted();
+    const bool waited = last != nullptr && last->readiness;
     return nccl_pacer_.on_finish(ended.issued_at, host_.now(), waited ? 0 : slice.bytes);
   }
-  bytes_in_flight_ -= work.is_on_device() ? slice.bytes / 2 : slice.bytes;
+  bytes_in_flight_ -= is_on_device(running) ? slice.bytes / 2 : slice.bytes;
   pacer_.on_finish(host_.now(), link_bytes);
 }
 
 bool Executor::step(bool is_hurried) {
-  if (device_slices_in_flight_ > 0) place_.link.check();
+  if (device_slices_in_flight_ > 0) link_.check();
   bool progressed = false;
   for (std::unique_ptr<InFlight>& place : in_flight_) {
     if (!place || !place->exchange.advance()) continue;
@@ -116,25 +151,27 @@ void Executor::issue() {
   const Timeline* timeline = host_.timeline();
   next.encoded_at = next.issued_at = timeline != nullptr ? timeline->now() : host_.now();
   next.range.enter("slice", {});
-  segments_.clear();
+  slice_.segments.clear();
   for (const Segment& segment : next.slice.segments) {
-    segments_.push_back({&works_.at(segment.operation), segment.offset, segment.units});
+    slice_.segments.push_back({&running_.at(segment.operation), {segment.offset, segment.units}});
   }
-  if (on_issue_) on_issue_(segments_);
+  slice_.bytes = next.slice.bytes;
+  slice_.stage = next.slice.stage;
+  if (on_issue_) on_issue_(slice_);
   ProfilerRange encoding;
-  const std::shared_ptr<Operation>& first = segments_.front().work->operation();
-  if (first && first->descriptor.compression.enabled()) encoding.enter("encoding", {});
-  next.exchange.start(Work::task(next.exchange, segments_, next.slice.bytes));
+  if (slice_.plan().codec && slice_.first().submitted() != nullptr) encoding.enter("encoding", {});
+  next.exchange.start(slice_.first().runner->run(next.exchange, slice_));
   encoding.end();
   // A task encodes all of this rank's values before it first waits.
   if (timeline != nullptr && next.exchange.traffic().bytes_before_compression > 0) {
     next.encoded_at = timeline->now();
   }
-  for (const auto& [work, offset, units] : segments_) {
-    if (offset > 0 || !work->operation()) continue;
-    work->operation()->issued_at = next.issued_at;
-    work->operation()->encoded_at = next.encoded_at;
-    work->operation()->stage.enter("in transfer", work->operation()->name);
+  for (const auto& [running, units] : slice_.segments) {
+    Operation* const submitted = running->submitted();
+    if (units.offset > 0 || slice_.stage == Stage::kResults || submitted == nullptr) continue;
+    submitted->issued_at = next.issued_at;
+    submitted->encoded_at = next.encoded_at;
+    submitted->stage.enter("in transfer", submitted->name);
   }
   if (next.exchange.done()) retire(in_flight_.back());
 }
@@ -142,9 +179,9 @@ void Executor::issue() {
 void Executor::trace(Timeline& timeline, InFlight& ended) const {
   const Traffic& traffic = ended.exchange.traffic();
   const std::vector<Segment>& segments = ended.slice.segments;
-  const auto& first = works_.at(segments.front().operation).operation();
+  const Operation* const first = running_.at(segments.front().operation).submitted();
   std::string detail = std::to_string(traffic.sent_bytes) + " bytes sent";
-  if (first) detail += " of " + quote_name(first->name);
+  if (first != nullptr) detail += " of " + quote_name(first->name);
   if (segments.size() > 1) detail += " and " + std::to_string(segments.size() - 1) + " more";
   if (traffic.bytes_before_compression == 0)
     return timeline.record("slice", detail, ended.issued_at);
@@ -167,11 +204,16 @@ void Executor::retire(std::unique_ptr<InFlight>& place) {
   stats.bytes_after_compression += traffic.bytes_after_compression;
 
   for (const Segment& segment : ended->slice.segments) {
-    const auto found = works_.find(segment.operation);
-    Work& work = found->second;
-    if (!work.complete(segment.units)) continue;
-    if (work.operation()) on_end_(*work.operation(), work.deliver());
-    works_.erase(found);
+    const auto found = running_.find(segment.operation);
+    RunningOperation& running = found->second;
+    running.runner->on_done({&running, {segment.offset, segment.units}}, ended->slice.stage);
+    running.units_left -= std::max<std::size_t>(segment.units, 1);
+    if (running.units_left > 0) continue;
+    if (running.submitted() != nullptr) {
+      running.runner->deliver(running);
+      on_end_(*running.submitted(), running.error);
+    }
+    running_.erase(found);
   }
 }
 
@@ -180,7 +222,7 @@ PollHint Executor::poll_hint() const {
   if (device_slices_in_flight_ > 0) return {PollHint::kWaiting, kNapOnDevice};
   // A tensor that has the link to itself needs only that the link stay full, not prompt handling.
   // With more than two ranks a slice takes two hops, and long naps at both would let it run dry.
-  const bool alone = works_.size() == 1 && schedule_.ready() && fabric_.placement.size() <= 2;
+  const bool alone = running_.size() == 1 && schedule_.ready() && fabric_.placement.size() <= 2;
   const Duration nap = pacer_.nap(bytes_in_flight_) * (alone ? 3 : 1);
   if (nap > Duration{}) return {PollHint::kStreaming, nap};
   return {PollHint::kWaiting};
@@ -192,8 +234,8 @@ std::optional<TimePoint> Executor::waiting_since() const {
 
 std::vector<std::shared_ptr<Operation>> Executor::operations() const {
   std::vector<std::shared_ptr<Operation>> all;
-  for (const auto& [id, work] : works_) {
-    if (work.operation()) all.push_back(work.operation());
+  for (const auto& [id, running] : running_) {
+    if (running.submitted() != nullptr) all.push_back(running.agreed.operation);
   }
   std::sort(all.begin(), all.end(),
             [](const auto& a, const auto& b) { return a->order < b->order; });

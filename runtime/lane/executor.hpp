@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "collectives/exchange.hpp"
-#include "runtime/lane/work.hpp"
+#include "runtime/lane/runner.hpp"
 #include "runtime/service.hpp"
 #include "scheduler/device_pacer.hpp"
 #include "scheduler/slice_order.hpp"
@@ -21,9 +21,14 @@ namespace gradwire {
 class Executor {
  public:
   using OnEnd = std::function<void(Operation&, std::exception_ptr)>;
-  using OnIssue = std::function<void(std::span<const WorkPiece>)>;
+  using OnIssue = std::function<void(const RunningSlice&)>;
 
-  Executor(ServiceHost& host, Fabric& fabric, WorkPlace& place, OnEnd on_end);
+  /// `on_queued` hears that all of an operation's work is queued on the GPU.
+  Executor(ServiceHost& host, Fabric& fabric, gpu::Link& link, OnEnd on_end,
+           std::function<void(Operation&)> on_queued);
+
+  [[nodiscard]] PlanRules& rules() { return rules_; }
+  [[nodiscard]] NormTable& norms() { return norms_; }
 
   /// Writes this rank's promise and slice size into a ballot for a vote of `steps` hops.
   void fill(Ballot& ballot, int steps);
@@ -34,7 +39,7 @@ class Executor {
 
   /// `is_hurried`: a caller waits for slices to be queued on the GPU, and NCCL's window gives way.
   bool step(bool is_hurried = false);
-  [[nodiscard]] bool idle() const { return works_.empty(); }
+  [[nodiscard]] bool idle() const { return running_.empty(); }
   [[nodiscard]] bool is_on_last_slice() const {
     return in_flight_.size() == 1 && !schedule_.ready();
   }
@@ -56,6 +61,11 @@ class Executor {
     ProfilerRange range;
   };
 
+  /// Adds what the scheduler must queue for it to `batch`.
+  void start(OperationId id, const PlanContext& context, std::vector<QueuedOperation>& batch);
+  [[nodiscard]] bool is_on_device(const RunningOperation& running) const {
+    return running.runner == device_runner_.get();
+  }
   [[nodiscard]] bool has_room(bool is_hurried) const;
   void issue();
   void enter_window(const Slice& slice);
@@ -65,15 +75,19 @@ class Executor {
 
   ServiceHost& host_;
   Fabric& fabric_;
-  WorkPlace& place_;
+  gpu::Link& link_;
   OnEnd on_end_;
   OnIssue on_issue_;
 
+  PlanRules rules_;
+  std::unique_ptr<Runner> host_runner_;
+  std::unique_ptr<Runner> device_runner_;
+  NormTable norms_;
   SliceOrder schedule_;
   Pacer pacer_;
   DevicePacer nccl_pacer_;
-  std::unordered_map<OperationId, Work> works_;
-  OperationId jobs_ = 0;
+  std::unordered_map<OperationId, RunningOperation> running_;
+  OperationId next_id_ = 0;
   /// From the oldest slice in flight on. Those that have ended out of turn are null.
   std::deque<std::unique_ptr<InFlight>> in_flight_;
   /// A staged slice counts half, because it spends about half its life on the GPU and the bus.
@@ -83,7 +97,8 @@ class Executor {
   std::size_t nccl_slices_in_flight_ = 0;
   std::size_t device_slices_in_flight_ = 0;
   TimePoint last_progress_{};
-  std::vector<WorkPiece> segments_;
+  /// The one being issued. It is a member so that its memory is reused.
+  RunningSlice slice_;
 };
 
 }  // namespace gradwire

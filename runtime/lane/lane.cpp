@@ -29,22 +29,22 @@ Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
     : host_(host),
       fabric_(std::move(fabric)),
       link_(std::move(link)),
-      place_{static_cast<std::size_t>(fabric_->placement.rank()), fabric_->job_ranks.size(),
-             host.gpu(), *link_},
       negotiator_(fabric_->job_ranks, fabric_->placement.rank()),
       voting_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
       stragglers_(fabric_->job_ranks, fabric_->placement.rank()),
-      executor_(host, *fabric_, place_,
-                [this](Operation& operation, std::exception_ptr error) {
-                  end(operation, std::move(error));
-                }),
-      collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_) {
-  // The streams keep the next operation of this name behind this one.
-  place_.on_queued = [this](Operation& operation) {
-    arrivals_.forget(operation);
-    residuals_.end_use(operation, /*failed=*/false);
-    names_.free(operation.name);
-  };
+      executor_(
+          host, *fabric_, *link_,
+          [this](Operation& operation, std::exception_ptr error) {
+            end(operation, std::move(error));
+          },
+          [this](Operation& operation) { on_queued(operation); }),
+      collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_) {}
+
+// The streams keep the next operation of this name behind this one.
+void Lane::on_queued(Operation& operation) {
+  arrivals_.forget(operation);
+  residuals_.end_use(operation, /*failed=*/false);
+  names_.free(operation.name);
 }
 
 void Lane::trace(Timeline& timeline, const Operation& operation) const {
@@ -58,8 +58,14 @@ void Lane::trace(Timeline& timeline, const Operation& operation) const {
                    {"in transfer", operation.encoded_at}});
 }
 
+void Lane::refuse(Operation& operation, std::exception_ptr error) {
+  if (operation.descriptor.in_norm) executor_.norms().forget(operation.name);
+  end(operation, std::move(error));
+}
+
 void Lane::end(Operation& operation, std::exception_ptr error) {
   if (operation.done()) return;
+  norm_gate_.settle(operation);
   if (Timeline* timeline = host_.timeline()) trace(*timeline, operation);
   operation.stage.end();
   operation.input = {};
@@ -85,23 +91,28 @@ void Lane::submit(const std::shared_ptr<Operation>& operation) {
   operation->submitted_at = host_.now();
   if (!error) error = residuals_.begin_use(*operation);
   if (error) return end(*operation, error);
-  if (!operation->readiness) return negotiate(operation);
   negotiator_.number(*operation);
+  norm_gate_.add(*operation);
+  if (!operation->readiness) return negotiate(operation);
   operation->stage.enter("waiting for its stream", operation->name);
   arrivals_.add(operation);
 }
 
 void Lane::negotiate(const std::shared_ptr<Operation>& operation) {
   operation->stage.enter("waiting and negotiating", operation->name);
-  if (const auto error = negotiator_.add(operation)) end(*operation, error);
+  if (norm_gate_.keeps(operation)) return;
+  std::exception_ptr error = executor_.norms().check(*operation);
+  if (!error) error = negotiator_.add(operation);
+  if (error) refuse(*operation, error);
 }
 
 // A join or a leave is held back until all that was submitted before it has been put forward.
-bool Lane::negotiate_arrivals() {
-  const Arrivals::Operations ready = arrivals_.take_ready(link_->uses_nccl());
+bool Lane::negotiate_held_back() {
+  Arrivals::Operations ready = arrivals_.take_ready(link_->uses_nccl());
+  for (auto& operation : norm_gate_.take_ready()) ready.push_back(std::move(operation));
   for (const auto& operation : ready) negotiate(operation);
-  if (arrivals_.empty() && join_) negotiator_.join();
-  if (arrivals_.empty() && leaving_) negotiator_.leave();
+  if (!holds_back() && join_) negotiator_.join();
+  if (!holds_back() && leaving_) negotiator_.leave();
   return !ready.empty();
 }
 
@@ -115,7 +126,7 @@ void Lane::join(const std::shared_ptr<Completion>& completion) {
   collector_.on_join(true);
   joined_at_ = host_.now();
   refuse_join_if_ranks_left();
-  if (join_ && arrivals_.empty()) negotiator_.join();
+  if (join_ && !holds_back()) negotiator_.join();
 }
 
 void Lane::end_join(std::exception_ptr error) {
@@ -132,7 +143,7 @@ void Lane::refuse_join_if_ranks_left() {
 
 void Lane::leave() {
   collector_.leave();
-  if (!std::exchange(leaving_, true) && arrivals_.empty()) negotiator_.leave();
+  if (!std::exchange(leaving_, true) && !holds_back()) negotiator_.leave();
 }
 
 bool Lane::finished() const { return everyone_left_ && executor_.idle(); }
@@ -159,7 +170,7 @@ bool Lane::wants_vote() const {
 }
 
 bool Lane::step() {
-  bool progressed = !arrivals_.empty() && negotiate_arrivals();
+  bool progressed = holds_back() && negotiate_held_back();
   // A peer that calls may only be a moment ahead. If this rank's last slice ends now, it can hold
   // its answer for its own next tensor, and save the vote.
   if (voting_.called_since() && executor_.is_on_last_slice()) progressed |= executor_.step();
@@ -188,22 +199,15 @@ void Lane::conclude_vote(const Ballot& merged) {
   if (!verdicts.agreed.empty()) joined_at_ = host_.now();
   for (const AgreedOperation& agreed : verdicts.agreed) {
     if (!agreed.operation) continue;
+    norm_gate_.settle(*agreed.operation);
     agreed.operation->negotiating_at = vote_began_;
     agreed.operation->agreed_at = host_.now();
     agreed.operation->stage.enter("queued", agreed.operation->name);
   }
   stragglers_.conclude(merged, verdicts.agreed, host_.now(), host_.stats());
-  for (const RefusedOperation& refused : verdicts.refused) end(*refused.operation, refused.error);
-  try {
-    executor_.admit(merged, std::vector(verdicts.agreed));
-  } catch (...) {
-    // Allocating a result can fail, and the operations that are left are then nowhere else. None
-    // has been issued, so they can end ahead of the job.
-    for (const AgreedOperation& agreed : verdicts.agreed) {
-      if (agreed.operation) end(*agreed.operation, std::current_exception());
-    }
-    throw;
-  }
+  for (const auto& [operation, error] : verdicts.refused) refuse(*operation, error);
+  executor_.admit(merged, std::move(verdicts.agreed));
+  if (verdicts.last_to_join) executor_.norms().clear();
   if (verdicts.last_to_join && join_) {
     join_->received_splits = {*verdicts.last_to_join};
     residuals_.count_join();
@@ -265,6 +269,7 @@ std::string Lane::describe_wait() const {
 // The executor keeps its slices, and through them the tensors that a transfer may still touch.
 void Lane::fail(const std::exception_ptr& error) {
   failure_ = error;
+  for (const auto& operation : norm_gate_.abandon()) end(*operation, error);
   for (const auto& operation : arrivals_.abandon()) end(*operation, error);
   for (const auto& operation : negotiator_.abandon()) end(*operation, error);
   for (const auto& operation : executor_.operations()) end(*operation, error);

@@ -8,6 +8,7 @@
 
 #include "runtime/lane/arrivals.hpp"
 #include "runtime/lane/executor.hpp"
+#include "runtime/lane/norm_gate.hpp"
 #include "runtime/lane/pending_names.hpp"
 #include "runtime/negotiation/negotiator.hpp"
 #include "runtime/negotiation/straggler_watch.hpp"
@@ -24,7 +25,7 @@ class Lane final : public Service {
 
   /// Call these before the first operation, with the same rules on every rank.
   [[nodiscard]] Fabric& fabric() { return *fabric_; }
-  [[nodiscard]] WorkRules& rules() { return place_.rules; }
+  [[nodiscard]] PlanRules& rules() { return executor_.rules(); }
 
   /// The one member that any thread may use. Claim an operation's name before submitting it.
   [[nodiscard]] PendingNames& names() { return names_; }
@@ -51,9 +52,13 @@ class Lane final : public Service {
   [[nodiscard]] bool is_busy() const;
   [[nodiscard]] bool wants_vote() const;
   void negotiate(const std::shared_ptr<Operation>& operation);
-  bool negotiate_arrivals();
+  /// Whether some operation that was submitted has not been put forward yet.
+  [[nodiscard]] bool holds_back() const { return !arrivals_.empty() || !norm_gate_.empty(); }
+  bool negotiate_held_back();
   void conclude_vote(const Ballot& merged);
   void trace(Timeline& timeline, const Operation& operation) const;
+  void on_queued(Operation& operation);
+  void refuse(Operation& operation, std::exception_ptr error);
   void end(Operation& operation, std::exception_ptr error);
   void end_join(std::exception_ptr error);
   void refuse_join_if_ranks_left();
@@ -61,9 +66,9 @@ class Lane final : public Service {
   ServiceHost& host_;
   std::unique_ptr<Fabric> fabric_;
   std::shared_ptr<gpu::Link> link_;
-  WorkPlace place_;
   PendingNames names_;
   Arrivals arrivals_;
+  NormGate norm_gate_;
   Negotiator negotiator_;
   Voting voting_;
   StragglerWatch stragglers_;

@@ -1,6 +1,7 @@
 #include "runtime/negotiation/descriptor.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -27,8 +28,8 @@ std::vector<std::int64_t> read_extents(WireReader& reader) {
 
 bool match(const Descriptor& a, const Descriptor& b) {
   const auto terms = [](const Descriptor& d) {
-    return std::tie(d.kind, d.dtype, d.device, d.op, d.prescale, d.postscale, d.compression,
-                    d.root);
+    return std::tie(d.kind, d.dtype, d.device, d.op, d.prescale, d.postscale, d.compression, d.root,
+                    d.in_norm, d.members);
   };
   if (terms(a) != terms(b)) return false;
   if (a.kind != OpKind::kAllgather && a.kind != OpKind::kAlltoall) return a.shape == b.shape;
@@ -51,13 +52,16 @@ void Descriptor::write(WireWriter& writer) const {
   writer.fixed(compression.parameter);
   writer.choice(compression.error_feedback);
   writer.choice(root);
+  writer.choice(in_norm);
+  writer.number(members.size());
+  for (const std::string& member : members) writer.text(member);
   write_extents(writer, splits);
   writer.signed_number(priority);
 }
 
 Descriptor Descriptor::read(WireReader& reader, int group_size) {
   Descriptor read;
-  read.kind = reader.choice(OpKind::kBarrier);
+  read.kind = reader.choice(OpKind::kNorm);
   read.dtype = reader.choice(DType::kBool);
   read.device = reader.choice(DeviceKind::kCuda);
   read.shape = read_extents(reader);
@@ -68,6 +72,11 @@ Descriptor Descriptor::read(WireReader& reader, int group_size) {
   read.compression.parameter = reader.fixed<double>();
   read.compression.error_feedback = reader.choice(true);
   read.root = reader.choice(group_size - 1);
+  read.in_norm = reader.choice(true);
+  read.members.resize(reader.length());
+  for (std::string& member : read.members) member = reader.text();
+  WireReader::require(!read.in_norm ||
+                      (read.kind == OpKind::kAllreduce && is_floating(read.dtype)));
   read.splits = read_extents(reader);
   const std::int64_t priority = reader.signed_number();
   read.priority = static_cast<int>(priority);
@@ -104,6 +113,11 @@ bool are_compatible(const Versions& versions) {
 }
 
 std::string to_string(const Descriptor& descriptor) {
+  if (descriptor.kind == OpKind::kNorm) {
+    return fmt::format("squared norm{} of [{}]",
+                       descriptor.device == DeviceKind::kCuda ? " on a GPU" : "",
+                       fmt::join(descriptor.members, ", "));
+  }
   constexpr std::array<std::string_view, 6> kKinds = {"allreduce",      "broadcast", "allgather",
                                                       "reduce_scatter", "alltoall",  "barrier"};
   std::string text(kKinds.at(static_cast<std::size_t>(descriptor.kind)));
@@ -118,6 +132,7 @@ std::string to_string(const Descriptor& descriptor) {
   if (descriptor.postscale != 1) text += fmt::format(", postscale {}", descriptor.postscale);
   if (descriptor.compression.enabled())
     text += ", compression " + to_string(descriptor.compression);
+  if (descriptor.in_norm) text += ", in a norm";
   return text;
 }
 

@@ -19,6 +19,7 @@ enum class OpKind : std::uint8_t {
   kReduceScatter,
   kAlltoall,
   kBarrier,
+  kNorm,
 };
 
 struct Descriptor {
@@ -31,6 +32,9 @@ struct Descriptor {
   double postscale = 1;
   Compression compression{};
   int root = 0;
+  bool in_norm = false;
+  /// Of a norm: the names of its allreduces, ascending.
+  std::vector<std::string> members{};
   /// Ranks may differ in these two, and in the first dimension of an allgather or an alltoall.
   std::vector<std::int64_t> splits{};
   int priority = 0;

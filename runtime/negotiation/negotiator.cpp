@@ -51,7 +51,6 @@ void Negotiator::number(Operation& operation) {
 }
 
 std::exception_ptr Negotiator::add(const std::shared_ptr<Operation>& operation) {
-  number(*operation);
   if (auto error = error_if_needs_leavers(operation->name)) return error;
   operation->order = submitted_++;
   has_news_ = true;
@@ -193,7 +192,7 @@ void Negotiator::judge(const std::string& name, std::optional<std::size_t> slot,
   }
   const Descriptor& descriptor = versions->front().descriptor;
   if (can_run_without(descriptor, absent)) {
-    verdicts.agreed.push_back({std::move(versions), std::move(absent), std::move(operation)});
+    verdicts.agreed.push_back({name, std::move(versions), std::move(absent), std::move(operation)});
   } else if (operation) {
     const PeerError error(fmt::format("{} ({}) cannot run after {} called join", quote_name(name),
                                       to_string(descriptor), name_ranks(absent)));

@@ -19,6 +19,10 @@
 namespace gradwire {
 
 struct AgreedOperation {
+  /// The ranks' descriptors differ only where they may.
+  [[nodiscard]] const Descriptor& descriptor() const { return versions->front().descriptor; }
+
+  std::string name;
   std::shared_ptr<const Versions> versions;
   /// The ranks that have joined, and add nothing.
   RankSet absent;
@@ -43,7 +47,7 @@ class Negotiator {
  public:
   Negotiator(const std::vector<int>& job_ranks, int rank);
 
-  /// Names an unnamed operation after its place in the order of calls. add does it, at the latest.
+  /// Names an unnamed operation after its place in the order of calls. Do it before add.
   void number(Operation& operation);
   /// Returns an error, and keeps nothing, if the operation needs a rank that has left.
   [[nodiscard]] std::exception_ptr add(const std::shared_ptr<Operation>& operation);

@@ -35,6 +35,28 @@ TEST_F(Collectives, AllreduceScalesAStridedViewInPlace) {
   EXPECT_EQ(gw_local_size(runtime) * gw_cross_size(runtime) + gw_cross_rank(runtime), size);
 }
 
+TEST_F(Collectives, ANormCoversATensorAndASketch) {
+  const Floats x{3, static_cast<float>(rank)};
+  const Floats y{-2};
+  Floats sketch{};
+  sketch.values.resize(GW_SKETCH_SIZE);
+  sketch.length = GW_SKETCH_SIZE;
+  sketch.tensor.data = sketch.values.data();
+  ASSERT_THAT(gw_add_to_sketch(world, &sketch.tensor, &y.tensor, 1), Succeeds());
+  const char* const names[] = {"x", "sketch"};
+  gw_op_options options = GW_OP_OPTIONS_INIT;
+  for (const int i : {0, 1}) {
+    options.name = names[i];
+    const gw_tensor* const tensor = i == 0 ? &x.tensor : &sketch.tensor;
+    ASSERT_THAT(gw_allreduce_in_norm(world, tensor, tensor, &options, nullptr), Succeeds());
+  }
+  double squares = 0;
+  const gw_tensor out = GW_TENSOR_INIT(&squares, GW_FLOAT64, 0, nullptr);
+  ASSERT_THAT(gw_squared_norm(world, names, 2, nullptr, &out, nullptr), Succeeds());
+  EXPECT_EQ(squares, 13 * size * size + rank_sum * rank_sum);
+  EXPECT_THAT(gw_squared_norm(world, nullptr, 2, nullptr, &out, nullptr), IsRefusedFor("members"));
+}
+
 TEST_F(Collectives, HandlesHoldAllocatedResults) {
   const auto mine = static_cast<float>(rank);
   const Floats x{mine, 10 + mine, 20 + mine, 30 + mine, 40 + mine, 50 + mine};

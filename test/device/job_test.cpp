@@ -8,6 +8,7 @@
 
 #include "gradwire/gradwire.hpp"
 #include "test/device/trainer.hpp"
+#include "test/support/norms.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -73,6 +74,60 @@ TEST_P(GpuCollectives, GiveTheReferenceBitsToAStreamThatWaits) {
       handles[i].wait();
     }
   }
+}
+
+TEST_P(GpuCollectives, ANormOfTensorsOnTheGpuAndTheHostReachesAStreamOrTheHost) {
+  Runtime& runtime = start(GetParam());
+  CaseMaker maker(std::vector(runtime.size(), 0), 6, 60000, /*exact_sums=*/true);
+  std::mt19937 random(runtime.rank());
+  gpu::Stream consumer = trainer().context().stream(Queue::kWire);
+  const std::vector<std::string> names = {"host", "1", "2", "3", "4", "5", "6", "7"};
+  for (int step = 0; step < 4; ++step) {
+    std::vector<std::pair<Case, Handle>> members;
+    long double squares = 0;
+    for (const std::string& name : names) {
+      Case made = make_member(maker, name, runtime.size());
+      squares += squares_in(made.calls[0].expected);
+      if (name != "host") trainer().move(made.calls[runtime.rank()], random);
+      members.emplace_back(made, start_case(runtime, made));
+    }
+    const TensorView out = trainer().context().allocate(DType::kFloat64, {}, consumer);
+    const Handle norm = runtime.squared_norm_async(names, "on the GPU", out);
+    const double on_gpu = trainer().read(norm.wait_on(consumer), consumer).values<double>()[0];
+    expect_norm(on_gpu, squares);
+    EXPECT_EQ(runtime.squared_norm(names), on_gpu);
+    for (const auto& [made, handle] : members) handle.wait();
+  }
+}
+
+// More tiles than there are partial sums, so that a team takes several.
+TEST_F(GpuJob, TheNormOfALargeTensorCountsEveryElementOnce) {
+  Runtime& runtime = start();
+  const Handle sum = runtime.allreduce_async(trainer().compute(gradient({2'200'003}, 0)),
+                                             {.name = "w", .in_norm = true});
+  const double squares = runtime.squared_norm({"w"});
+  EXPECT_EQ(squares, squares_in(trainer().read(sum.wait())));
+}
+
+TEST_F(GpuJob, ASketchOnTheGpuHasTheHostsBits) {
+  const Runtime& runtime = start();
+  std::vector<float> on_host(kSketchSize);
+  const TensorView on_gpu = trainer().compute(view(on_host));
+  std::mt19937 random(7);
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+    for (const std::int64_t count : {0, 5, 30'001}) {
+      const TensorView tensor = allocate(dtype, {count});
+      for (std::size_t i = 0; i < tensor.count(); ++i) {
+        store_float(std::normal_distribution<float>()(random), dtype,
+                    static_cast<std::byte*>(tensor.data), i);
+      }
+      const std::uint64_t seed = random();
+      runtime.add_to_sketch(view(on_host), tensor, seed);
+      runtime.add_to_sketch(on_gpu, trainer().compute(tensor, Queue::kOut), seed);
+    }
+  }
+  EXPECT_GT(squares_in(view(on_host)), 80'000);
+  EXPECT_EQ(difference(trainer().read(on_gpu, on_gpu.stream), view(on_host)), "");
 }
 
 TEST_F(GpuJob, ResidualsOnTheGpuAreSavedAndRestoredLikeTheHosts) {

@@ -2,6 +2,7 @@
 
 #include "collectives/device/link.hpp"
 #include "test/device/gpu_cluster.hpp"
+#include "test/support/norms.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -18,8 +19,14 @@ Settings random_settings(std::mt19937& random) {
 void run_step(GpuCluster& cluster, CaseMaker& maker, std::mt19937& random, int present) {
   constexpr int kCases = 8;
   std::vector<Case> cases;
+  std::vector<std::string> members;
+  long double squares = 0;
   for (int i = 0; i < kCases; ++i) {
     Case& made = cases.emplace_back(maker.make(i < 2 ? "" : std::to_string(i), present));
+    if (enrol(made)) {
+      members.push_back(std::to_string(i));
+      squares += squares_in(made.calls[0].expected);
+    }
     if (random() % 5 == 0) continue;
     for (int rank = 0; rank < present; ++rank) cluster.trainer(rank).move(made.calls[rank], random);
   }
@@ -37,10 +44,18 @@ void run_step(GpuCluster& cluster, CaseMaker& maker, std::mt19937& random, int p
       if (random() % 3 == 0) cluster->tick();
     }
   }
+  for (int rank = 0; rank < present; ++rank) {
+    pending.push_back(cluster->submit(rank, make_norm(members, "norm", {})));
+  }
   for (int rank = 0; present < cluster->size() && rank < cluster->size(); ++rank)
     pending.push_back(cluster->join(rank));
   ASSERT_TRUE(cluster.finish(pending));
 
+  for (int rank = 0; rank < present; ++rank) {
+    const Completion& norm = *pending[present * kCases + rank];
+    ASSERT_FALSE(norm.error()) << message_of(norm.error());
+    expect_norm(norm.result.values<double>()[0], squares);
+  }
   for (int item = 0; item < present * kCases; ++item) {
     const int rank = item / kCases;
     const Case& made = cases[item % kCases];

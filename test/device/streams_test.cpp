@@ -184,6 +184,29 @@ TEST_P(OnEitherRoute, ANameIsFreeOnceItsWorkIsQueued) {
   cluster.expect_sum(0, second, {0, 1});
 }
 
+TEST(GpuHost, QueuesANormOverNcclWithNoWaitForTheGpu) {
+  GpuCluster cluster({0, 1, 2}, impatient());
+  ASSERT_TRUE(cluster.finish(cluster.sum_everywhere(1, {})));
+  std::vector<std::shared_ptr<bool>> computed;
+  std::vector<OperationPtr> norms;
+  for (const int rank : {0, 1, 2}) {
+    computed.push_back(block(cluster, rank, Queue::kWire));
+    cluster.sum(rank, cluster.counting(rank, 9000), {.name = "last", .in_norm = true});
+    cluster.sum(rank, cluster.counting(rank, 2), {.name = "first", .priority = 1, .in_norm = true});
+    gpu::Context& trainer = cluster.trainer(rank).context();
+    const TensorView out = trainer.allocate(DType::kFloat64, {}, trainer.stream(Queue::kWire));
+    norms.push_back(cluster->submit(rank, make_norm({"first", "last"}, "norm", out)));
+    norms.back()->hurry();
+  }
+  ASSERT_TRUE(cluster->run_until([&] { return norms[0]->hold_up && norms[2]->hold_up; }));
+  EXPECT_FALSE(norms[0]->done());
+  for (const auto& flag : computed) *flag = true;
+  ASSERT_TRUE(cluster.finish(norms));
+  double squares = 3000.0 * 3000 + 3003.0 * 3003;
+  for (int i = 0; i < 9000; ++i) squares += (3.0 * i + 3000) * (3.0 * i + 3000);
+  EXPECT_EQ(cluster.trainer(1).read(norms[1]->result).values<double>()[0], squares);
+}
+
 // The GPUs have not even begun the backward pass, so any wait for them would last for ever.
 TEST(GpuHost, QueuesAWholeStepOverNcclWithNoWaitForTheGpu) {
   GpuCluster cluster({0, 1, 2}, impatient());

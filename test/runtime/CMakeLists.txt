@@ -1,6 +1,6 @@
 gradwire_test(runtime_test THREADED
-  SOURCES coordinator_test.cpp observing_test.cpp residuals_test.cpp settings_test.cpp
-    simulation_test.cpp
+  SOURCES coordinator_test.cpp norm_test.cpp observing_test.cpp residuals_test.cpp
+    settings_test.cpp simulation_test.cpp
   USES test_support nlohmann_json::nlohmann_json)
 
 gradwire_mpi_test(job_test

@@ -13,6 +13,7 @@
 #include "gradwire/gradwire.hpp"
 #include "test/runtime/ramps.hpp"
 #include "test/support/calls.hpp"
+#include "test/support/norms.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -64,6 +65,27 @@ TEST(Job, EverySliceSizeGivesTheReferenceBits) {
     run_cases(runtime, maker, std::max(runtime.size() - 1, 1));
     runtime.join();
   }
+}
+
+TEST(Job, ANormIsThatOfItsMembersResultsAlsoOnceARankHasJoined) {
+  Runtime runtime(patient());
+  CaseMaker maker(host_ids(runtime, runtime), 2, 150000);
+  const std::vector<std::string> names = {"a", "b", "c", "d", "e", "f"};
+  for (const int present : {runtime.size(), runtime.size(), std::max(runtime.size() - 1, 1)}) {
+    if (runtime.rank() >= present) break;
+    std::vector<std::pair<Case, Handle>> members;
+    long double squares = 0;
+    for (const std::string& name : names) {
+      const Case made = make_member(maker, name, present);
+      squares += squares_in(made.calls[0].expected);
+      members.emplace_back(made, start_case(runtime, made));
+    }
+    expect_norm(runtime.squared_norm(names), squares);
+    for (const auto& [made, handle] : members) {
+      EXPECT_EQ(difference(handle.wait(), made.calls[0].expected), "") << made.description;
+    }
+  }
+  runtime.join();
 }
 
 // Its result is written past the cache, by stores that have rules of alignment of their own.

@@ -8,6 +8,7 @@
 #include "runtime/lane/lane.hpp"
 #include "test/support/calls.hpp"
 #include "test/support/cluster.hpp"
+#include "test/support/norms.hpp"
 #include "test/support/seeds.hpp"
 
 namespace gradwire::test {
@@ -69,11 +70,10 @@ class RandomJob {
         tensors_(kTensors),
         issued_(size_) {
     for (int rank = 0; rank < size_; ++rank) {
-      cluster_.lane(rank).executor().watch([this, rank](std::span<const WorkPiece> segments) {
-        for (const auto& [work, offset, units] : segments) {
-          const auto name =
-              work->operation() ? std::optional(work->operation()->name) : std::nullopt;
-          issued_[rank].push_back({name, offset, units, segments.size()});
+      cluster_.lane(rank).executor().watch([this, rank](const RunningSlice& slice) {
+        for (const auto& [running, units] : slice.segments) {
+          issued_[rank].push_back({running->agreed.name, units.offset, units.count,
+                                   slice.segments.size(), slice.stage});
         }
       });
     }
@@ -100,11 +100,12 @@ class RandomJob {
     std::shared_ptr<Completion> completion;
   };
   struct IssuedSegment {
-    /// A rank that has joined does not know it.
-    std::optional<std::string> name;
+    std::string name;
     std::size_t offset;
     std::size_t units;
     std::size_t segments_in_slice;
+    Stage stage;
+    bool operator==(const IssuedSegment&) const = default;
   };
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
@@ -117,6 +118,7 @@ class RandomJob {
         tensors_[i].dissenter = below(present);
       } else {
         tensors_[i] = {maker_.make(i == 0 ? "" : std::to_string(i), present)};
+        if (below(2) == 0) enrol(tensors_[i].made);
       }
     }
   }
@@ -202,16 +204,12 @@ class RandomJob {
     }
   }
 
-  // In a job that failed, the ranks got differently far. Rank 0 takes part in every operation.
+  // In a job that failed, the ranks got differently far.
   void check_orders() const {
     for (int rank = 1; rank < size_; ++rank) {
       for (std::size_t i = 0; i < std::min(issued_[0].size(), issued_[rank].size()); ++i) {
-        const IssuedSegment& first = issued_[0][i];
-        const IssuedSegment& other = issued_[rank][i];
-        ASSERT_TRUE(first.name == (other.name ? other.name : first.name) &&
-                    first.offset == other.offset && first.units == other.units &&
-                    first.segments_in_slice == other.segments_in_slice)
-            << "ranks 0 and " << rank << " issued different orders, from piece " << i << " on";
+        ASSERT_TRUE(issued_[0][i] == issued_[rank][i])
+            << "ranks 0 and " << rank << " issued different orders, from segment " << i << " on";
       }
       if (silent_ == kNobody && !testing::Test::HasFailure()) {
         ASSERT_EQ(issued_[rank].size(), issued_[0].size());

@@ -59,6 +59,34 @@ TEST(SliceQueue, ALowPriorityEndsDespiteAnEndlessStreamOfHighOnes) {
   EXPECT_EQ(served, 256);
 }
 
+TEST(SliceQueue, SumsGoInTurnThenTheNormThenTheResultsByPriority) {
+  SliceQueue queue(Policy::kPriority);
+  const auto push = [&](OperationId id, int priority, Stage stage) {
+    queue.push({.id = id, .priority = priority, .units = 100, .stage = stage, .fusion_key = kInts});
+  };
+  push(5, 1, Stage::kResults);
+  push(1, 1, Stage::kSums);
+  push(3, 0, Stage::kNorm);
+  push(4, 3, Stage::kResults);
+  push(2, 3, Stage::kSums);
+  push(0, 4, Stage::kNone);
+  push(6, 0, Stage::kNone);
+  std::vector<OperationId> order;
+  while (!queue.empty()) order.push_back(queue.pop(kLimits).segments.at(0).operation);
+  EXPECT_THAT(order, ElementsAre(0, 1, 2, 3, 4, 5, 6));
+}
+
+TEST(SliceQueue, FusesOnlyWithinAStageAndCutsOnlyAtTheGrain) {
+  SliceQueue queue(Policy::kPriority);
+  queue.push({.id = 1, .units = 10, .stage = Stage::kSums, .fusion_key = kFloats});
+  queue.push({.id = 1, .units = 10, .stage = Stage::kResults, .fusion_key = kFloats});
+  queue.push({.id = 2, .units = 20, .stage = Stage::kSums, .fusion_key = kFloats});
+  queue.push({.id = 3, .units = 400, .grain = 192});
+  EXPECT_THAT(queue.pop(kLimits).segments, ElementsAre(Segment{1, 0, 10}, Segment{2, 0, 20}));
+  EXPECT_EQ(queue.pop(kLimits).stage, Stage::kResults);
+  EXPECT_THAT(queue.pop(kLimits).segments, ElementsAre(Segment{3, 0, 192}));
+}
+
 TEST(SliceQueue, OffsetsPassFourGiB) {
   SliceQueue queue(Policy::kPriority);
   queue.push({.id = 1, .units = (1ULL << 32) + 5});

@@ -7,6 +7,7 @@
 
 #include "bindings/python/extension/bindings.hpp"
 #include "bindings/python/extension/tensors.hpp"
+#include "gradwire/limits.hpp"
 
 namespace gradwire::python {
 namespace {
@@ -48,10 +49,24 @@ nb::object allreduce(Group& group, nb::handle tensor, nb::handle out, std::strin
 
 PyHandle allreduce_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
                          int priority, std::string_view op, double prescale, double postscale,
-                         const Compression* compression) {
+                         const Compression* compression, bool in_norm) {
   Call call(tensor, out, std::move(name), priority);
-  return PyHandle(group.allreduce_async(std::move(call.input),
-                                        call.reducing(op, prescale, postscale, compression)));
+  ReduceOptions options = call.reducing(op, prescale, postscale, compression);
+  options.in_norm = in_norm;
+  return PyHandle(group.allreduce_async(std::move(call.input), std::move(options)));
+}
+
+PyHandle squared_norm_async(Group& group, std::vector<std::string> members, std::string name,
+                            nb::handle out) {
+  return PyHandle(
+      group.squared_norm_async(std::move(members), std::move(name), import_tensor(out)));
+}
+
+void add_to_sketch(const Group& group, nb::handle sketch, nb::handle tensor, std::uint64_t seed) {
+  const ReleaseAtEnd release;
+  const TensorView into = import_tensor(sketch);
+  const TensorView from = import_tensor(tensor);
+  without_gil([&] { group.add_to_sketch(into, from, seed); });
 }
 
 PyHandle reduce_scatter_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
@@ -109,6 +124,7 @@ void bind_compression(nb::module_& module) {
 
 void bind_group(nb::module_& module) {
   bind_compression(module);
+  module.attr("SKETCH_SIZE") = kSketchSize;
 
   // None must reach import_tensor, which explains what it wanted instead.
   const auto any = nb::arg().none();
@@ -118,7 +134,10 @@ void bind_group(nb::module_& module) {
       .def("size", &Group::size)
       .def("ranks", &Group::ranks)
       .def("allreduce", &allreduce, any, any, value, value, value, value, value, any)
-      .def("allreduce_async", &allreduce_async, any, any, value, value, value, value, value, any)
+      .def("allreduce_async", &allreduce_async, any, any, value, value, value, value, value, any,
+           nb::arg("in_norm") = false)
+      .def("squared_norm_async", &squared_norm_async, value, value, any)
+      .def("add_to_sketch", &add_to_sketch, any, any, value)
       .def("reduce_scatter_async", &reduce_scatter_async, any, any, value, value, value, value,
            value)
       .def("broadcast_async", &broadcast_async, any, any, value, value, value)

@@ -7,7 +7,7 @@ total = gw.allreduce(x, name="x")
 """
 
 try:
-    from gradwire._core import Compression, __version__
+    from gradwire._core import SKETCH_SIZE, Compression, __version__
 except ImportError as error:
     if "libmpi" not in str(error):
         raise
@@ -52,6 +52,8 @@ rank = world.rank
 size = world.size
 allreduce = world.allreduce
 allreduce_async = world.allreduce_async
+squared_norm_async = world.squared_norm_async
+add_to_sketch = world.add_to_sketch
 broadcast = world.broadcast
 broadcast_async = world.broadcast_async
 allgather = world.allgather
@@ -70,6 +72,7 @@ gather_compression_state = world.gather_compression_state
 load_gathered_compression_state = world.load_gathered_compression_state
 
 __all__ = [
+    "SKETCH_SIZE",
     "CheckpointError",
     "Compression",
     "CompressionSpec",
@@ -87,6 +90,7 @@ __all__ = [
     "TransportError",
     "__version__",
     "abort",
+    "add_to_sketch",
     "allgather",
     "allgather_async",
     "allreduce",
@@ -118,6 +122,7 @@ __all__ = [
     "remove_group",
     "shutdown",
     "size",
+    "squared_norm_async",
     "start_timeline",
     "stats",
     "stop_timeline",

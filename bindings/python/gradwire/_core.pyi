@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, final
 _Output: TypeAlias = Any
 
 __version__: str
+SKETCH_SIZE: int
 
 @final
 class Compression:
@@ -64,7 +65,10 @@ class Group:
         postscale: float,
         compression: Compression | None,
         /,
+        in_norm: bool = False,
     ) -> Handle: ...
+    def squared_norm_async(self, members: Sequence[str], name: str, out: object, /) -> Handle: ...
+    def add_to_sketch(self, sketch: object, tensor: object, seed: int, /) -> None: ...
     def reduce_scatter_async(
         self,
         tensor: object,

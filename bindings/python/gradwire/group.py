@@ -86,15 +86,39 @@ class Group:
         out: _Array | None = None,
         prescale: float = 1.0,
         postscale: float = 1.0,
+        in_norm: bool = False,
     ) -> Handle[_Array]:
-        """Starts allreduce()."""
+        """Starts allreduce(). With `in_norm`, squared_norm_async() may list it by its name."""
         if out is None:
             out = arrays.empty_like(tensor)
         codec = parse_compression(compression)
         native = self.native.allreduce_async(
-            tensor, out, name or "", priority, op, prescale, postscale, codec
+            tensor, out, name or "", priority, op, prescale, postscale, codec, in_norm
         )
         return _handle(native, tensor, out)
+
+    def squared_norm_async(
+        self, members: Iterable[str], name: str | None = None, *, out: Any = None
+    ) -> Handle[Any]:
+        """The sum of the squares of the results of the latest `in_norm` allreduces of these names.
+
+        They need not have ended: where they cross hosts uncompressed, this ends before their
+        results have come back. It gives a float64 scalar with the same bits on every rank, in `out`
+        if that is given, which may be on a GPU.
+        """
+        if out is None:
+            out = np.empty((), np.float64)
+        names = [members] if isinstance(members, str) else list(members)
+        native = self.native.squared_norm_async(names, name or "", out)
+        return _handle(native, out, out)
+
+    def add_to_sketch(self, sketch: Any, tensor: Any, seed: int) -> None:
+        """Adds `tensor` into `sketch`, SKETCH_SIZE float32 values, on this rank alone.
+
+        Sketches add up as their tensors do, and their norm is within a few percent of those
+        tensors' together. Give each tensor its own `seed`, alike on the ranks.
+        """
+        self.native.add_to_sketch(sketch, tensor, seed % 2**64)
 
     def broadcast(
         self,

@@ -7,9 +7,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "common/mix.hpp"
 #include "common/text.hpp"
 #include "gradwire/error.hpp"
-#include "runtime/store/model/mix.hpp"
 
 namespace gradwire::store {
 namespace {

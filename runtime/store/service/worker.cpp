@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "collectives/device/residual.hpp"
-#include "runtime/store/model/mix.hpp"
+#include "common/mix.hpp"
 #include "runtime/store/service/device_leg.hpp"
 #include "runtime/timeline/timeline.hpp"
 

@@ -208,6 +208,21 @@ gw_status gw_allgather(gw_group* group, const gw_tensor* input, const gw_tensor*
 gw_status gw_alltoall(gw_group* group, const gw_tensor* input, const gw_tensor* out,
                       const int64_t* splits, const gw_op_options* options, gw_handle** handle);
 gw_status gw_barrier(gw_group* group, gw_handle** handle);
+
+/// gw_allreduce of a named floating-point tensor, which gw_squared_norm may then list.
+gw_status gw_allreduce_in_norm(gw_group* group, const gw_tensor* input, const gw_tensor* out,
+                               const gw_op_options* options, gw_handle** handle);
+/// The sum of the squares of the results of the latest gw_allreduce_in_norm under each of `count`
+/// names, which need not have ended. `out` is a float64 scalar, and `name` may be null.
+gw_status gw_squared_norm(gw_group* group, const char* const* members, size_t count,
+                          const char* name, const gw_tensor* out, gw_handle** handle);
+
+enum { GW_SKETCH_SIZE = 8192 };
+
+/// Adds `tensor` into `sketch`, GW_SKETCH_SIZE float32 values, on this rank alone. Sketches add up
+/// as their tensors do, and have nearly their norm. Each tensor needs its own `seed` on all ranks.
+gw_status gw_add_to_sketch(const gw_group* group, const gw_tensor* sketch, const gw_tensor* tensor,
+                           uint64_t seed);
 /// Declares this rank out of data, and blocks until every rank has. `last_rank` may be null.
 gw_status gw_join(gw_group* group, int* last_rank);
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace gradwire::store {
+namespace gradwire {
 
 /// SplitMix64's finaliser: one to one, and each input bit flips about half of the output's.
 constexpr std::uint64_t mix_bits(std::uint64_t bits) {
@@ -12,4 +12,4 @@ constexpr std::uint64_t mix_bits(std::uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
-}  // namespace gradwire::store
+}  // namespace gradwire

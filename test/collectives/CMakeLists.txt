@@ -1,0 +1,3 @@
+add_subdirectory(reduce)
+
+gradwire_test(algorithms_test SOURCES algorithms_test.cpp)
