@@ -25,6 +25,8 @@ class ReplayCommand final : public Command {
       const std::string choice(kChoices.at(parse_choice("schedule", text, kChoices)));
       if (choice != "both") schedules_ = {choice};
     });
+    flags.toggle("clip", "start the forward pass only when the norm of all gradients is known",
+                 clips_);
     flags.integer("check,c", "1 to check the results of the last step, 0 not to", checks_, 0);
     flags.compression(compression_);
   }
@@ -40,9 +42,10 @@ class ReplayCommand final : public Command {
       runtimes.emplace_back(settings);
     }
     report.describe(runtimes.front().info());
-    report.note(fmt::format("{}, compression {}; medians of {} samples; the ideal is uncompressed",
-                            options_.no_overlap ? "no overlap" : "overlap across steps",
-                            to_string(compression_), options_.rules.samples));
+    report.note(
+        fmt::format("{}{}, compression {}; medians of {} samples; the ideal is uncompressed",
+                    options_.no_overlap ? "no overlap" : "overlap across steps",
+                    clips_ ? ", clipped" : "", to_string(compression_), options_.rules.samples));
     std::size_t wrong = 0;
     for (const auto& [name, model] : models_) {
       wrong += measure(job, runtimes, name, model, report);
@@ -75,10 +78,10 @@ class ReplayCommand final : public Command {
     std::deque<AllreduceExchange> exchanges;
     std::vector<Contender> contenders;
     for (Runtime& runtime : runtimes) {
-      AllreduceExchange& layers = exchanges.emplace_back(job, runtime, model, compression_);
+      AllreduceExchange& layers = exchanges.emplace_back(job, runtime, model, compression_, clips_);
       contenders.push_back(
-          {.run = [&model, overlap,
-                   send = layers.exchange()] { replay_step(model, send, overlap); },
+          {.run = [&model, overlap, send = layers.exchange(),
+                   norm = layers.norm()] { replay_step(model, send, overlap, norm); },
            .prepare = [&layers] { layers.reset(); }});
     }
     const std::vector<Score> scores = run_contest(job, contenders, options_.rules);
@@ -112,6 +115,7 @@ class ReplayCommand final : public Command {
   double link_mb_per_s_ = 0;
   std::vector<std::string> schedules_ = {"priority", "fifo"};
   int checks_ = 1;
+  bool clips_ = false;
   Compression compression_;
   std::vector<ReplayOptions::NamedModel> models_;
 };

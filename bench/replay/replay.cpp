@@ -34,7 +34,8 @@ class Transfer {
 }  // namespace
 
 // `clock` is the time on the device's stream. Sleeps aim at it, so their lateness does not add up.
-void replay_step(const Model& model, const Exchange& exchange, bool overlap) {
+void replay_step(const Model& model, const Exchange& exchange, bool overlap,
+                 const std::function<Handle()>& norm) {
   std::vector<Transfer> transfers;
   transfers.reserve(model.size());
   double clock = now_seconds();
@@ -43,6 +44,7 @@ void replay_step(const Model& model, const Exchange& exchange, bool overlap) {
     sleep_until(clock);
     transfers.emplace_back(exchange(layer));
   }
+  if (norm) clock = Transfer(norm()).delay(clock);
   if (!overlap) {
     for (const Transfer& transfer : transfers) clock = transfer.delay(clock);
   }
@@ -77,19 +79,26 @@ std::vector<ReplayOptions::NamedModel> ReplayOptions::load() const {
 }
 
 AllreduceExchange::AllreduceExchange(const Job& job, Group& group, const Model& model,
-                                     const Compression& compression)
+                                     const Compression& compression, bool clips)
     : group_(&group) {
   for (const Layer& layer : model) {
     layers_.emplace_back(job, Task{.name = layer.name,
                                    .count = layer.elements,
                                    .op = ReduceOp::kAverage,
                                    .priority = -static_cast<int>(layers_.size()),
-                                   .compression = compression});
+                                   .compression = compression,
+                                   .in_norm = clips});
+    if (clips) in_norm_.push_back(layer.name);
   }
 }
 
 Exchange AllreduceExchange::exchange() {
   return [this](std::size_t layer) { return layers_[layer].start(*group_); };
+}
+
+std::function<Handle()> AllreduceExchange::norm() const {
+  if (in_norm_.empty()) return {};
+  return [this] { return group_->squared_norm_async(in_norm_, "the gradients' norm"); };
 }
 
 std::size_t AllreduceExchange::count_wrong() const {

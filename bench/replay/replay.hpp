@@ -19,8 +19,10 @@ namespace gradwire::bench {
 using Exchange = std::function<Handle(std::size_t layer)>;
 
 /// One backward pass, and the forward pass after it. A layer starts when the one before it has
-/// ended and its own gradient has arrived; without `overlap`, when all gradients have.
-void replay_step(const Model& model, const Exchange& exchange, bool overlap);
+/// ended and its own gradient has arrived; without `overlap`, when all gradients have. With
+/// `norm`, none starts before the operation that it submits after the backward pass has ended.
+void replay_step(const Model& model, const Exchange& exchange, bool overlap,
+                 const std::function<Handle()>& norm = {});
 
 /// The flags of every command that replays.
 struct ReplayOptions {
@@ -45,10 +47,12 @@ struct ReplayOptions {
 class AllreduceExchange {
  public:
   AllreduceExchange(const Job& job, Group& group, const Model& model,
-                    const Compression& compression);
+                    const Compression& compression, bool clips = false);
 
   /// Valid for as long as this object is.
   [[nodiscard]] Exchange exchange();
+  /// The same. It is empty unless this clips.
+  [[nodiscard]] std::function<Handle()> norm() const;
 
   /// Collective. The wrong values, on all ranks, of the last step.
   [[nodiscard]] std::size_t count_wrong() const;
@@ -58,6 +62,7 @@ class AllreduceExchange {
  private:
   Group* group_;
   std::vector<Workload> layers_;
+  std::vector<std::string> in_norm_;
 };
 
 }  // namespace gradwire::bench

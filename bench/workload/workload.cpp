@@ -113,7 +113,8 @@ ReduceOptions Workload::next_options() {
           .priority = task_.priority,
           .out = given_output_,
           .op = task_.op,
-          .compression = task_.compression};
+          .compression = task_.compression,
+          .in_norm = task_.in_norm};
 }
 
 Handle Workload::start(Group& group) { return group.allreduce_async(given_input_, next_options()); }

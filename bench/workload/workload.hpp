@@ -43,6 +43,7 @@ struct Task {
   bool in_place = false;
   /// For allreduce. With a codec, the input is normally distributed.
   Compression compression{};
+  bool in_norm = false;
 };
 
 class Workload {

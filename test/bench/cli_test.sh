@@ -78,7 +78,7 @@ hosts() {
 
 replay() {
   local small=(--elements 1e5 --compute-ms 30 --steps 1 "${quick[@]}" --json out.json)
-  expect 0 'gpt2 .* fifo' "$(on 2)" replay "${small[@]}"
+  expect 0 'gpt2 .* fifo' "$(on 2)" replay --clip "${small[@]}"
   holds 'len(r) == 6 and all(x["step_ms"] >= 30 and x["wrong"] == 0 for x in r)'
   printf 'tensor,elements,forward_macs\na,1,1\nb,3,2\n' >own.csv
   expect 0 own.csv "$(on 2)" replay --profile own.csv --no-overlap --link-rate 10 \

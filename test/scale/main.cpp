@@ -41,6 +41,7 @@ struct Study {
   std::size_t bytes = std::size_t{64} << 20;
   std::string profile = "resnet50";
   double elements = bench::kStandardElements;
+  bool clips = false;
   int most_ranks_in_step = 128;
 
   void declare(bench::Flags& flags) {
@@ -53,6 +54,7 @@ struct Study {
     flags.bytes("bytes,b", "the size of the large allreduce", bytes);
     flags.text("profile", "vgg19, resnet50, gpt2 or a CSV file", profile);
     flags.number("elements", "the size that the model is scaled to; 0 keeps its own", elements);
+    flags.toggle("clip", "the step waits for the norm of all gradients", clips);
     flags.integer("most-ranks-in-step", "larger jobs skip the step, whose fused slices take memory",
                   most_ranks_in_step, 0);
   }
@@ -87,7 +89,9 @@ struct Study {
     const bench::Model model = bench::scale_profile(
         tensors, elements, job.seconds_per_element() * static_cast<double>(model_size));
     std::optional<double> step_seconds;
-    if (size <= most_ranks_in_step) step_seconds = twice([&] { return job.step(model); }).seconds;
+    if (size <= most_ranks_in_step) {
+      step_seconds = twice([&] { return job.step(model, clips); }).seconds;
+    }
     const double ideal = ideal_step_seconds(model, job.seconds_per_element(), /*overlap=*/true);
     return {
         {"ranks", "ranks", "", static_cast<double>(size), 0, 5},

@@ -24,13 +24,26 @@ TimedJob::TimedJob(int ranks, int ranks_per_host, const LinkModel& links, std::s
   seconds_per_element_ = 2 * (hosts - 1) / hosts * sizeof(float) / links.bytes_per_second;
 }
 
-TimedJob::Collective TimedJob::submit(const std::string& name, std::size_t elements, int priority) {
+TimedJob::Collective TimedJob::submit(const std::string& name, std::size_t elements, int priority,
+                                      bool in_norm) {
   TensorView tensor = buffer_;
   tensor.shape = {static_cast<std::int64_t>(elements)};
   Collective collective(cluster_.size());
   for (int rank = 0; rank < cluster_.size(); ++rank) {
     collective[rank] = cluster_.submit(
-        rank, make_allreduce(tensor, {.name = name, .priority = priority, .out = tensor}));
+        rank, make_allreduce(
+                  tensor, {.name = name, .priority = priority, .out = tensor, .in_norm = in_norm}));
+  }
+  return collective;
+}
+
+TimedJob::Collective TimedJob::submit_norm(const bench::Model& model) {
+  std::vector<std::string> members;
+  members.reserve(model.size());
+  for (const bench::Layer& layer : model) members.push_back(layer.name);
+  Collective collective(cluster_.size());
+  for (int rank = 0; rank < cluster_.size(); ++rank) {
+    collective[rank] = cluster_.submit(rank, make_norm(members, "the gradients' norm", {}));
   }
   return collective;
 }
@@ -77,7 +90,7 @@ Cost TimedJob::allreduce(std::size_t elements) {
   return measure([&] { wait(submit(std::to_string(elements), elements)); });
 }
 
-Cost TimedJob::step(const bench::Model& model) {
+Cost TimedJob::step(const bench::Model& model, bool clips) {
   return measure([&] {
     // Layers aim at this time, so that the rounding to ticks does not add up.
     TimePoint clock = cluster_.now();
@@ -88,7 +101,11 @@ Cost TimedJob::step(const bench::Model& model) {
     std::vector<Collective> gradients(model.size());
     for (std::size_t i = model.size(); i-- > 0;) {
       compute(model[i].backward_seconds);
-      gradients[i] = submit(model[i].name, model[i].elements, -static_cast<int>(i));
+      gradients[i] = submit(model[i].name, model[i].elements, -static_cast<int>(i), clips);
+    }
+    if (clips) {
+      wait(submit_norm(model));
+      clock = cluster_.now();
     }
     for (std::size_t i = 0; i < model.size(); ++i) {
       const TimePoint before = cluster_.now();

@@ -28,13 +28,15 @@ class TimedJob {
   Cost negotiate(int tensors);
   Cost allreduce(std::size_t elements);
   /// A backward pass and the forward pass after it, as bench::replay_step plays them.
-  Cost step(const bench::Model& model);
+  Cost step(const bench::Model& model, bool clips);
 
  private:
   /// An operation on every rank.
   using Collective = std::vector<OperationPtr>;
 
-  Collective submit(const std::string& name, std::size_t elements, int priority = 0);
+  Collective submit(const std::string& name, std::size_t elements, int priority = 0,
+                    bool in_norm = false);
+  Collective submit_norm(const bench::Model& model);
   void wait(const Collective& collective);
   template <class Run>
   Cost measure(Run run);
