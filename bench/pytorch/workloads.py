@@ -63,8 +63,9 @@ class _Layer(nn.Module):
         rows = math.isqrt(elements)  # PowerSGD compresses only matrices, and square ones best
         self.weight = nn.Parameter(torch.zeros(rows, round(elements / rows)))
         self.device, self.forward_seconds = device, forward_seconds
-        # Reused from step to step, as a GPU's caching allocator would.
-        self.gradient = torch.randn(self.weight.shape)
+        # Reused from step to step, as a GPU's caching allocator would. It is kept as an array, since
+        # a real layer's gradient shares its memory with no other tensor.
+        self.gradient = torch.randn(self.weight.shape).numpy()
 
     def forward(self, x: Tensor) -> Any:
         # view_as() is a real use of the weight, so the layer cannot start before its update.
@@ -81,7 +82,7 @@ class _Wait(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         ctx.layer.device.backward(2 * ctx.layer.forward_seconds)
-        return upstream, ctx.layer.gradient.detach(), None
+        return upstream, torch.from_numpy(ctx.layer.gradient), None
 
 
 class Replay(nn.Module):

@@ -214,12 +214,20 @@ def test_a_state_dict_of_a_later_format_is_refused():
 
 
 @with_and_without_overlap
-@pytest.mark.parametrize("through", ["optimizer", "model"])
-@pytest.mark.parametrize("set_to_none", [False, True])
-def test_a_dropped_pass_leaves_no_residual(overlap, through, set_to_none):
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda _, optimizer: optimizer.zero_grad(),
+        lambda _, optimizer: optimizer.zero_grad(set_to_none=False),
+        lambda model, _: model.zero_grad(),
+        lambda model, _: model.zero_grad(set_to_none=False),
+        lambda model, _: [each.grad.data.zero_() for each in model.all if each.grad is not None],
+    ],
+)
+def test_a_dropped_pass_leaves_no_residual(overlap, drop):
     model, optimizer = two_bit_start(overlap)
     for gradient, is_dropped in [(0.3, False), (100, True), (0, False), (0.3, False), (0, False)]:
-        (optimizer if through == "optimizer" else model).zero_grad(set_to_none)
+        drop(model, optimizer)
         model(gradient).backward()
         if not is_dropped:
             optimizer.step()

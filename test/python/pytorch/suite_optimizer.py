@@ -352,6 +352,17 @@ def test_channels_last_works_whether_or_not_the_ranks_agree_on_it(on_ranks):
     assert_close(train(model, distributed(model), loss=loss), expected)
 
 
+def test_only_rank_0_gathers_residuals_that_grow_with_the_ranks(several_ranks):
+    model = built(mlp)
+    optimizer = distributed(model, compression="2bit:0.01")
+    train(model, optimizer)
+    saved = optimizer.gather_state_dict()["gradwire_residuals"]
+    parts = saved["gathered"] if hvd.rank() == 0 else [saved["local"], saved["others"]]
+    assert len(parts) == (hvd.size() if hvd.rank() == 0 else 2)
+    totals = hvd.allgather_object(sum(part["2.weight"] for part in parts))
+    torch.testing.assert_close(totals[hvd.rank()], totals[0])
+
+
 def test_lbfgs_takes_one_path_on_all_ranks():
     def run(wrap, ranks):
         model = built(nn.Linear, 8, 2).double()

@@ -63,7 +63,8 @@ class Transfer:
         self._earlier_sums = []
         if self._keeps_notes:
             for slot, gradient in zip(self.slots, gradients, strict=True):
-                slot.note, slot.is_summed = GradientNote(gradient), self._is_sum
+                slot.note = GradientNote(gradient, by_values=slot.codec.keeps_residual)
+                slot.is_summed = self._is_sum
 
     def abandon(self) -> None:
         """Lets go of the gradients."""

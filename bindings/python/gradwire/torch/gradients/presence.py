@@ -54,7 +54,9 @@ class Presence:
             *(() if samples is None else [samples]),
         ]
         self._answer = np.concatenate(parts, dtype=np.float32)
+        self._mine = self._answer.tobytes()
         self.handle = maximum(group, name, self._answer)
+        self._has_only_dense = kinds.count(DENSE) == len(kinds)
         self._is_checked = False
         self._mismatch: str | None = None
 
@@ -66,6 +68,12 @@ class Presence:
         if self._mismatch is not None:
             raise gw.MismatchError(self._mismatch)
 
+    @functools.cached_property
+    def is_unanimous(self) -> bool:
+        """Whether no rank has said more than this one, as in nearly every step."""
+        self.wait()
+        return self._answer.tobytes() == self._mine
+
     def kinds(self, start: int, count: int) -> list[int]:
         """Of `count` parameters from position `start`: DENSE if it is so on any rank."""
         highest, is_dense = self._kinds()[:, start : start + count]
@@ -74,6 +82,8 @@ class Presence:
     @functools.cached_property
     def first_of_mixed_layouts(self) -> str | None:
         """The name of a parameter whose gradient is sparse on some ranks and dense on others."""
+        if self._has_only_dense and self.is_unanimous:
+            return None
         highest, is_dense = self._kinds()
         mixed = (highest * is_dense).argmax()
         return self._layout.slots[mixed].name if highest[mixed] * is_dense[mixed] > DENSE else None

@@ -39,10 +39,13 @@ class Reducer(hooks.Owner):
     def __init__(
         self,
         rules: Rules,
-        changed_slots: Callable[[], Sequence[Slot] | None],
+        changed_slots: Callable[[bool], Sequence[Slot] | None],
         passes_per_step: int,
     ) -> None:
-        """`changed_slots()` gives all parameters, or None if nothing about them has changed."""
+        """`changed_slots(forms)` gives all parameters, or None if they are as at its last call.
+
+        It looks at their types, shapes and devices only if `forms` is true.
+        """
         super().__init__()
         self.rules = rules
         self.residuals = Residuals(rules.group, "optimizer")
@@ -85,16 +88,16 @@ class Reducer(hooks.Owner):
 
     # What the optimizer calls
 
-    def refresh(self) -> None:
+    def refresh(self, *, forms: bool = True) -> None:
         """Follows parameters that have been added, replaced, unfrozen, cast or given back."""
-        changed = self._changed_slots()
+        changed = self._changed_slots(forms)
         orphaned = any(hooks.owner_of(slot.parameter) is None for slot in self.lost.values())
         if changed is not None or orphaned or self._is_outdated:
             self._plan(list(self._slots.values()) if changed is None else changed)
 
     def reduce(self) -> Reduction | None:
         """Collective. Starts reducing the gradients, unless the last backward pass has."""
-        self.refresh()
+        self.refresh(forms=self.reduction is None)
         if not self._buckets:
             return None
         reduction = self.reduction
@@ -105,6 +108,7 @@ class Reducer(hooks.Owner):
                 return reduction
         self._before_pass = None  # step() may be running inside a hook
         if not self._sent:
+            self.refresh()
             self._settle()
             self.accumulation.review(self._layout.slots)
             self._look_at_buckets()
@@ -116,7 +120,7 @@ class Reducer(hooks.Owner):
         """Collective. Raises MismatchError if the weights have differed since the last step."""
         if self._last_stepped is not None:
             presence, replicas = self._last_stepped
-            replicas.check(presence.samples())
+            replicas.check(presence)
 
     def end_step(self, *, taken: bool) -> None:
         """The optimizer has used the gradients, or a GradScaler has had it skip them."""

@@ -14,13 +14,15 @@ from torch.nn.parameter import is_lazy
 
 import gradwire as gw
 from gradwire.torch.gradients.layout import Slot
-from gradwire.torch.gradients.presence import Floats, maximum
+from gradwire.torch.gradients.presence import Floats, Presence, maximum
+from gradwire.torch.ops.private import has_own_memory
 
 _ELEMENTS = 16
 _PARAMETERS_A_TURN = 4
 # Unlike processors round an update differently, and over a million steps that adds up to less.
 _RELATIVE_TOLERANCE = 1e-4
 _ABSOLUTE_TOLERANCE = 1e-6
+_LARGEST_SUM = 1e38
 
 
 class _Sample:
@@ -29,27 +31,29 @@ class _Sample:
     def __init__(self, slots: Sequence[Slot], chosen: Sequence[int]) -> None:
         self._count = len(slots)
         self._chosen = [index for index in chosen if _has_values(slots[index].parameter)]
-        parameters = [slots[index].parameter.detach() for index in self._chosen]
-        self._elements = [
-            p.take(_positions(p.numel(), p.device)).real.to("cpu", non_blocking=True)
-            for p in parameters
-        ]
-        gpus = {parameter.device for parameter in parameters if parameter.is_cuda}
+        self._elements: list[Tensor] = []
+        gpus = set()
+        for index in self._chosen:
+            parameter = slots[index].parameter.detach()
+            elements = parameter.take(_positions(parameter.numel(), parameter.device))
+            if parameter.is_cuda:
+                gpus.add(parameter.device)
+                elements = elements.to("cpu", non_blocking=True)
+            self._elements.append(elements.real if elements.is_complex() else elements)
         self._copied = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
     def sums(self) -> Floats:
         """A sum for each parameter, 0 if it is not in the sample, and then their negatives."""
         for event in self._copied:
             event.synchronize()
-        sums = np.zeros((2, self._count), np.float32)
-        if self._elements:
-            values = torch.stack(self._elements).float().numpy()
-            with np.errstate(all="ignore"):
-                # No term is negative, so nothing cancels, and yet a changed sign shows.
-                found = (np.abs(values) + values / 2).sum(axis=1)
-            sums[0, self._chosen] = np.where(np.isfinite(found), found, 0)
-        sums[1] -= sums[0]
-        return sums.reshape(-1)
+        sums = np.zeros(2 * self._count, np.float32)
+        for index, elements in zip(self._chosen, self._elements, strict=True):
+            values = elements.tolist()
+            # No term is negative, so nothing cancels, and yet a changed sign shows.
+            total = sum(map(abs, values)) + sum(values) / 2
+            if total < _LARGEST_SUM:  # and so not NaN
+                sums[index], sums[self._count + index] = total, -total
+        return sums
 
 
 class Replicas:
@@ -80,9 +84,9 @@ class Replicas:
             sample, self._ahead = self._ahead or _Sample(self._slots, ()), sample
         return sample.sums()
 
-    def check(self, maxima: Floats) -> None:
-        """Takes what came back for a sample(). If that differed, this is collective."""
-        if not self._differing(maxima):
+    def check(self, presence: Presence) -> None:
+        """Takes the presence that a sample() rode with. If those differed, this is collective."""
+        if presence.is_unanimous or not self._differing(presence.samples()):
             return
         if self._confirmation is None:  # or an interrupted call has started it
             self._confirmation = maximum(self._group, self._name, self._sample_all())
@@ -106,7 +110,7 @@ class Replicas:
 
 
 def _has_values(parameter: Tensor) -> bool:
-    return not (is_lazy(parameter) or parameter.is_sparse) and parameter.numel() > 0
+    return not is_lazy(parameter) and has_own_memory(parameter) and parameter.numel() > 0
 
 
 @functools.lru_cache(maxsize=1024)

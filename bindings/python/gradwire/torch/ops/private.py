@@ -38,6 +38,10 @@ def wraps_other_tensors(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not wraps_other_tensors(tensor)
+
+
 def _storage_users(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata)

@@ -61,11 +61,11 @@ class Distributed(Optimizer):
         """Applies the updates that overlap_forward has deferred. It is not collective."""
         self._gradwire.stepper.finish_updates()
 
-    def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+    def step(self, closure: Closure | None = None, **options: Any) -> Any:
         """Collective. Updates the weights from the reduced gradients."""
         real = self._real
-        update = super(Distributed, real).step
-        return self._gradwire.stepper.step(real, lambda *c: update(*c, *args, **kwargs), closure)
+        update = functools.partial(super(Distributed, real).step, **options)
+        return self._gradwire.stepper.step(real, update, closure)
 
     # The wrapped class runs the step hooks; this stops PyTorch from running them here as well.
     step.hooked = True  # type: ignore[attr-defined]

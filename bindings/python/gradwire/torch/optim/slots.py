@@ -40,7 +40,7 @@ class Slots:
         self._fingerprint: list[object] = []
         self._forms: list[object] = []
         self._is_reported = False
-        self.has_tables = False
+        self.has_tables = self.needs_true_units = False
         self._rebuild(self._listed)
 
     def follow(self, optimizer: Optimizer) -> None:
@@ -58,15 +58,16 @@ class Slots:
                     raise gw.InvalidArgument(f"the parameter '{slot.name}' is twice in `groups`")
                 slot.group = index
 
-    def needs_true_units(self) -> bool:
-        return any(slot.codec.needs_true_units for slot in self._slots.values())
-
-    def changed(self) -> list[Slot] | None:
+    def changed(self, forms: bool) -> list[Slot] | None:
         """The slots, or None if they are as at the last call. It runs twice a step."""
         optimizer = self._optimizer()
         listed = self._listed if optimizer is None else parameters_of(optimizer)
         is_same = len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed))
-        if not is_same or any(map(_is_trainable, self._frozen)) or self._has_new_forms():
+        if (
+            not is_same
+            or any(map(_is_trainable, self._frozen))
+            or (forms and self._has_new_forms())
+        ):
             self._rebuild(listed)
         was_reported, self._is_reported = self._is_reported, True
         return None if was_reported else list(self._slots.values())
@@ -102,13 +103,19 @@ class Slots:
             if key in self._slots or _is_trainable(parameter)
         }
         for slot in slots.values():
+            if hasattr(slot.parameter, "device_mesh"):
+                raise gw.InvalidArgument(
+                    f"the parameter '{slot.name}' is a DTensor, whose gradient its own mesh "
+                    "reduces: use the plain optimizer, after hvd.init_process_group()"
+                )
             like = torch.empty(0, dtype=slot.dtype, device="meta")
             slot.codec = codec_of_parameter(self._compression, slot.name, like)
         self._listed, self._names, self._slots = listed, names, slots
         self._trained = [slot.parameter for slot in slots.values()]
-        self._strided = [each for each in self._trained if each.layout is torch.strided]
+        self._strided = list(filter(private.has_own_memory, self._trained))
         self._frozen = [parameter for key, parameter in parameters.items() if key not in slots]
         self._fingerprint, self._forms = self._take_fingerprint(), self._take_forms()
+        self.needs_true_units = any(slot.codec.needs_true_units for slot in slots.values())
         self.has_tables, self._is_reported = any(map(is_table, listed)), False
 
     def _names_of(self, listed: list[Tensor]) -> dict[int, str]:

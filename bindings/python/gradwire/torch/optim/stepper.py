@@ -61,6 +61,7 @@ class Stepper:
                 stack.enter_context(reducer.accumulation.paused())
             yield
 
+    @private.never_compiled
     def before_zeroing(self) -> None:
         self._has_just_deferred = False
         own, *others = self._reducers()
@@ -68,47 +69,54 @@ class Stepper:
         for reducer in others:
             reducer.reopen()
 
+    @private.never_compiled
     def synchronize(self, optimizer: Optimizer) -> None:
         self.finish_updates()
         is_after_step = self._has_just_deferred and not self.reducer.accumulation.is_unused
         if not (is_after_step and any(p.grad is not None for p in parameters_of(optimizer))):
             _finish(self._reduce())
 
-    @private.never_compiled
     def step(
         self, optimizer: Optimizer, update: Callable[..., Any], closure: Closure | None
     ) -> Any:
-        """`update` is the wrapped class's step(). Nothing changes before the waits are over."""
+        """`update` is the wrapped class's step(), and the only part that a script can compile."""
+        if self._wait_or_defer(optimizer, closure):
+            return None
+        loss = update() if closure is None else update(lambda: self._evaluate(optimizer, closure))
+        self._end_step(optimizer)
+        return loss
+
+    @private.never_compiled
+    def _wait_or_defer(self, optimizer: Optimizer, closure: Closure | None) -> bool:
+        """Returns whether the step is deferred. Nothing changes before the waits are over."""
+        self._require_true_units()
         self.finish_updates()
         self._has_just_deferred = False
         private.note_step_for_scheduler(self.wrapped)
-        if closure is not None:
-            self.reducer.check_replicas()
-            loss = update(lambda: self._evaluate(optimizer, closure))
-            self._end_step(optimizer)
-            return loss
-        reductions = self._reduce_for_step()
+        reductions = self._reduce_for_step() if closure is None else []
         self.reducer.check_replicas()
         reduction, unscale = self.reducer.reduction, None
         if self._unscale is not None and self._unscale[0] is reduction:
             unscale = self._unscale[1]
-        if reduction is not None and (unscale is not None or self._may_defer()):
-            Optimizer.profile_hook_step(lambda _: self._defer(optimizer, reduction, unscale))(
-                optimizer
-            )
-            return None
-        _finish(reductions)
-        loss = update()
-        self._end_step(optimizer)
-        return loss
+        if reduction is None or (
+            unscale is None and (closure is not None or not self._may_defer())
+        ):
+            _finish(reductions)
+            return False
+        Optimizer.profile_hook_step(lambda _: self._defer(optimizer, reduction, unscale))(optimizer)
+        return True
 
-    def before_scaler_looks(self, optimizer: Optimizer, scaler: GradScaler) -> None:
-        """All ranks must find the same infinities, so the scaler may see only reduced gradients."""
-        if self.reducer.rules.scaler is None and self._slots.needs_true_units():
+    def _require_true_units(self) -> None:
+        is_untold = self._slots.needs_true_units and self.reducer.rules.scaler is None
+        if is_untold and loss_scale.calling_scaler() is not None:
             raise gw.StateError(
                 "the codec has met gradients that a GradScaler has scaled: pass that scaler to "
                 "DistributedOptimizer as grad_scaler="
             )
+
+    def before_scaler_looks(self, optimizer: Optimizer, scaler: GradScaler) -> None:
+        """All ranks must find the same infinities, so the scaler may see only reduced gradients."""
+        self._require_true_units()
         self.finish_updates()
         has_unscaled = private.has_unscaled(scaler, optimizer)
         if has_unscaled and self.reducer.accumulation.is_local:
@@ -184,6 +192,7 @@ class Stepper:
         assert self._deferred is not None
         self._deferred.start(optimizer, reduction, self.reducer.order, unscale, commit)
 
+    @private.never_compiled
     def _end_step(self, optimizer: Optimizer) -> None:
         self._unscale = None
         for reducer in self._reducers():
