@@ -201,7 +201,12 @@ def _calls_of(setup: Setup, round: Round) -> Iterator[Call]:
         yield _call("synchronize")
         is_short = False
     if round.logged_on and not is_short:
-        yield _call("read_gradients", on=round.logged_on)
+        # An edit, and a scaler, read them on every rank anyway.
+        is_shared = setup.through == "StoreOptimizer" and (round.edit or setup.scaler)
+        yield _call(
+            "read_gradients",
+            on="every rank" if is_shared and setup.compression else round.logged_on,
+        )
     if round.edit and not is_short:
         yield _call(round.edit)
     yield _call("interrupted_step", handler=interrupt) if interrupt else _call("step")

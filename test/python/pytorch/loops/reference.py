@@ -73,8 +73,8 @@ class Reference(Training):
 
     def _average(self, sent):
         for name, (start, added) in self.local.items():
-            # In the store a rank with no gradient sends nothing, and elsewhere it sends zeros.
-            ranks = added if self.in_store else range(self.size)
+            # A rank with no gradient sends zeros, but nothing through a codec of the store.
+            ranks = added if self.in_store and self.setup.compression else range(self.size)
             total = sum(sent(name, rank, start + added.get(rank, 0)) for rank in ranks)
             parameter = self.model.get_parameter(name)
             parameter.grad = (total / self.size).to(parameter.dtype)
@@ -143,6 +143,10 @@ class Reference(Training):
         return None if self.unequal else super().read_weights()
 
     def read_gradients(self, on="every rank"):
+        if self.in_store and on == "rank 0":
+            # The others go on to their step, and so send only what their codec lets through.
+            self._average(lambda name, rank, own: self._sent(name, rank, own) if rank else own)
+            self.tentative = {}
         return None if self._overflowed() else super().read_gradients(on)
 
     def replace(self, part):

@@ -56,10 +56,12 @@ class Dot(nn.Module):
         return (self.weight.float() * data).sum()
 
 
-class Lookup(Dot):
+class Lookup(nn.Embedding):
+    def __init__(self, weight):
+        super().__init__(*weight.shape, sparse=True, _weight=weight)
+
     def forward(self, data, turn):
-        rows = torch.tensor([turn % 6, 2 * turn % 6])
-        return (nn.functional.embedding(rows, self.weight, sparse=True) * data[:2]).sum()
+        return (super().forward(torch.tensor([turn % 6, 2 * turn % 6])) * data[:2]).sum()
 
 
 class Model(nn.ModuleDict):
@@ -179,4 +181,7 @@ class Training:
         if not includes(on, self.rank):
             return None
         named = self.model.named_parameters()
-        return copied({name: p.grad for name, p in named if p.grad is not None})
+        gradients = copied({name: p.grad for name, p in named if p.grad is not None})
+        if self.setup.through == "StoreOptimizer":  # which shows zeros where no rank has a gradient
+            return {name: each for name, each in gradients.items() if each.any()}
+        return gradients
