@@ -118,6 +118,18 @@ def test_a_write_under_an_async_store_is_refused_by_name():
             train(model, optimizer, w=[1.0, 1.0])
 
 
+def test_an_async_store_applies_each_workers_own_edited_gradient():
+    with gw.KVStore("async") as kv:
+        model, optimizer = start(kv)
+        gw.barrier()
+        (model.w.sum() * (gw.rank() + 1)).backward()
+        expect(model.w.grad, [gw.rank() + 1] * 2)
+        model.w.grad.data.mul_(gw.size())
+        optimizer.step()
+        hvd.join()
+        expect(model.w, [-sum(range(gw.size() + 1))] * 2)
+
+
 def test_clipping_sees_and_changes_the_average(kv):
     model, optimizer = start(kv)
     for step in (1, 2):
