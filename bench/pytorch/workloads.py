@@ -63,7 +63,7 @@ class _Layer(nn.Module):
         rows = math.isqrt(elements)  # PowerSGD compresses only matrices, and square ones best
         self.weight = nn.Parameter(torch.zeros(rows, round(elements / rows)))
         self.device, self.forward_seconds = device, forward_seconds
-        # Reused from step to step, as a GPU's caching allocator would. It is kept as an array, since
+        # Reused from step to step, as a GPU's caching allocator would. It is an array here, since
         # a real layer's gradient shares its memory with no other tensor.
         self.gradient = torch.randn(self.weight.shape).numpy()
 

@@ -424,7 +424,10 @@ def test_a_use_that_no_module_covers_is_an_error_once():
 def rank_1_late_until_a_signal(handler):
     """Rank 1 enters the block only once `handler` has started on rank 0, in a wait there."""
 
-    def handle(*_):
+    def handle(_number, frame):
+        if frame.f_code is not gw.Handle.wait.__code__:
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            return
         signal.signal(signal.SIGALRM, before)
         started.append(gw.barrier_async())
         handler()
@@ -435,7 +438,7 @@ def rank_1_late_until_a_signal(handler):
         yield
         return
     before = signal.signal(signal.SIGALRM, handle)
-    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
     yield
     started[0].wait()
 
