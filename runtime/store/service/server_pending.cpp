@@ -64,16 +64,21 @@ void Server::answer_previews(ServedPiece& piece) {
   const Absent missing = absent(piece, reader->first);
   if (missing.late > 0 && !missing.lost) return;
 
+  std::optional<Failure> failure;
+  if (missing.lost) failure = {Failure::kWorkerLost, *missing.lost};
   for (const auto& [worker, queue] : piece.queues) {
-    const bool has_term = queue.has_push() || queue.has_preview();
-    if (has_term && queue.head().epoch == piece.epoch) piece.pushers.push_back(worker);
+    if (!(queue.has_push() || queue.has_preview()) || queue.head().epoch != piece.epoch) continue;
+    piece.pushers.push_back(worker);
+    // That sum was made from an earlier preview, and so lacks what the reader has added since.
+    if (queue.has_push() && queue.head().kind == PushKind::kSum) {
+      failure = {Failure::kCallsDiffer, worker};
+    }
   }
   const SharedBytes answer = as_reply(piece, sum_pushes(piece, true));
   for (const int worker : std::exchange(piece.pushers, {})) {
     RequestQueue& queue = piece.queues.at(worker);
     if (!queue.has_preview()) continue;
-    if (missing.lost)
-      notify_failure(worker, queue.head().ticket, {Failure::kWorkerLost, *missing.lost});
+    if (failure) notify_failure(worker, queue.head().ticket, *failure);
     outbox_.notice(worker, Record::kApplied).number(queue.head().ticket);
     queue.answer_preview(answer);
   }

@@ -15,12 +15,18 @@ namespace {
 /// About what a shard spends on queueing a fragment, beside its payload.
 constexpr std::size_t kQueuedFragmentBytes = 320;
 
-std::exception_ptr error_for(const KeyInfo& key, Failure failure) {
+std::exception_ptr error_for(const KeyInfo& key, Verb verb, Failure failure) {
   if (failure.cause == Failure::kWorkerLost) {
     return std::make_exception_ptr(PeerError(fmt::format(
         "the store's key {} needs a push from rank {}, which has left without closing the store: a "
         "worker that runs out of data must call close or join",
         to_string(key.key), failure.rank)));
+  }
+  if (verb == Verb::kPreview) {
+    return std::make_exception_ptr(MismatchError(fmt::format(
+        "rank {} has pushed the whole sum of the store's key {}, which this rank reads again: in a "
+        "step that edits the averaged gradients, all ranks must read them after the same passes",
+        failure.rank, to_string(key.key))));
   }
   return std::make_exception_ptr(MismatchError(fmt::format(
       "a round of the store's key {} was dropped, because {} pushed it in a call on other keys: "
@@ -118,7 +124,7 @@ void Worker::on_failed(WireReader& reader) {
                         static_cast<int>(reader.signed_number())};
   if (live.error) return;
   KeyState& key = keys_[live.key];
-  live.error = error_for(*key.info, failure);
+  live.error = error_for(*key.info, live.verb, failure);
   if (live.verb == Verb::kPush && !key.error) {
     key.error = live.error;
     key.error_ticket = live.ticket;

@@ -175,6 +175,21 @@ def test_one_rank_alone_may_log_the_average(kv, when, compression):
     assert logged == ([5, 10] if gw.rank() == 0 else [])
 
 
+def test_an_edit_of_an_average_that_lacks_a_pass_is_noticed(kv):
+    needs_peers()
+    model, optimizer = start(kv)
+    model(w=[3.0, 4.0]).backward()
+    if gw.rank() == 0:
+        model.w.grad.norm()  # which meets the other ranks' look after their second pass
+    model(w=[3.0, 4.0]).backward()
+    if gw.rank() == 0:
+        with pytest.raises(gw.MismatchError, match="after the same passes"):
+            clip_grad_norm_(model.parameters(), 1)
+    else:
+        clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+
 def test_an_edit_under_a_codec_names_clip_norm_and_applies_nothing(kv):
     needs_peers()
     kv.set_gradient_compression("2bit:0.5")
