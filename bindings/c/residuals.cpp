@@ -71,8 +71,8 @@ const char* gw_residual_set_prefix(const gw_residual_set* set) {
   return set == nullptr ? "" : set->set.prefix().c_str();
 }
 
-gw_status gw_residual_set_commit(gw_residual_set* set) {
-  return guarded([&] { not_null(set, "set")->set.commit(); });
+gw_status gw_residual_set_commit(gw_residual_set* set, double weight) {
+  return guarded([&] { not_null(set, "set")->set.commit(weight); });
 }
 
 gw_status gw_residual_set_drop(gw_residual_set* set, const char* name) {

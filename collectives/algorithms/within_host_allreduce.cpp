@@ -42,8 +42,8 @@ class Pipeline {
         step_(reduction.last_step(false)),
         run_(run),
         // In place, reading the input has fetched the lines already.
-        destination_(run.outgrows_cache && run.input != run.output ? Destination::kMemory
-                                                                   : Destination::kCache),
+        destination_(run.outgrows_cache && run.input != run.output ? CopyTarget::kMemory
+                                                                   : CopyTarget::kCache),
         element_bytes_(size_of(reduction.dtype)),
         cell_bytes_(choose_cell_bytes()),
         chunks_(divide_up(largest_part_bytes(), cell_bytes_)),
@@ -67,7 +67,7 @@ class Pipeline {
           rank == me_ ? input(me_, chunk).data() : cell(rank, me_);
     }
     const std::size_t count = result.size() / element_bytes_;
-    if (destination_ == Destination::kCache) {
+    if (destination_ == CopyTarget::kCache) {
       reduce(step_, inputs_, count, result.data(), result_cell(me_));
     } else {
       reduce(step_, inputs_, count, result_cell(me_));
@@ -137,7 +137,7 @@ class Pipeline {
   int ranks_;
   ReduceStep step_;
   DenseRun run_;
-  Destination destination_;
+  CopyTarget destination_;
   std::size_t element_bytes_;
   std::size_t cell_bytes_;
   std::size_t chunks_;

@@ -16,7 +16,7 @@ using AnyBatch = std::variant<Batch<Kernels>...>;
 struct Launch {
   AnyBatch<Convert, Restride, CopyBlock, EncodeTwoBit, SumPlanes, EncodeHalves, SumHalves,
            StartSelection, CountFirstDigits, CountDigits, ChooseDigit, Pick, PlaceEntries,
-           WriteEntries, SumSparse, SumSquares, AddPartials, AddToSketch>
+           WriteEntries, SumSparse, SumSquares, AddPartials, AddToSketch, Interpolate>
       batch;
 };
 

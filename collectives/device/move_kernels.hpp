@@ -106,6 +106,30 @@ struct Restride {
   }
 };
 
+/// Takes `after` back towards `before`, to `weight` of the way between them. Both are float32.
+struct Interpolate {
+  /// If null, zeros.
+  const float* before = nullptr;
+  float* after = nullptr;
+  std::size_t count = 0;
+  float weight = 1;
+
+  [[nodiscard]] std::size_t tiles() const { return divide_up(count, kTile); }
+
+  GRADWIRE_HOST_DEVICE void move_one(std::size_t index) const {
+    const float start = before == nullptr ? 0 : before[index];
+    after[index] = start + weight * (after[index] - start);
+  }
+
+  template <class Team>
+  GRADWIRE_HOST_DEVICE void operator()(std::size_t tile, Team& team) const {
+    team.each([&](unsigned thread) {
+      const std::size_t end = lesser(count, (tile + 1) * kTile);
+      for (std::size_t i = tile * kTile + thread; i < end; i += kThreads) move_one(i);
+    });
+  }
+};
+
 /// Copies a block, but not the rest of its room: only the device knows how long it is.
 struct CopyBlock {
   const std::byte* from = nullptr;

@@ -16,6 +16,10 @@ namespace gradwire::gpu {
 Feedback feedback_for(const TensorView& gradient, std::optional<TensorView>& before,
                       std::optional<TensorView>& after, const Port& port);
 
+/// Keeps only `weight` of what an encoding changed, from `before` to `after` of feedback_for.
+void weigh_change(const std::optional<TensorView>& before, const TensorView& after, float weight,
+                  const Port& port);
+
 /// Copies the elements from `offset` on, wherever they are.
 void read_residual(const TensorView& residual, std::size_t offset, std::span<float> to,
                    const Port& port);

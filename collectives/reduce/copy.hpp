@@ -8,14 +8,13 @@
 namespace gradwire {
 
 /// Where a copy is to end up. Writing past the cache saves fetching lines only to overwrite them.
-enum class Destination : std::uint8_t { kCache, kMemory };
+enum class CopyTarget : std::uint8_t { kCache, kMemory };
 
 /// The two must not overlap.
-void copy_across_cores(ConstBytes from, std::byte* to,
-                       Destination destination = Destination::kCache);
+void copy_across_cores(ConstBytes from, std::byte* to, CopyTarget target = CopyTarget::kCache);
 
 /// Copies `cell` to `to`, and then `from` to `cell`, in one visit to each line of the cell. `from`
 /// is no longer than `to`, and none of the three overlap.
-void relay_across_cores(ConstBytes from, std::byte* cell, Bytes to, Destination destination);
+void relay_across_cores(ConstBytes from, std::byte* cell, Bytes to, CopyTarget target);
 
 }  // namespace gradwire

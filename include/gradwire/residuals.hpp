@@ -40,8 +40,9 @@ class ResidualSet {
 
   // These four act on what was submitted before them, and do not wait for it.
 
-  /// The step is taken. Every rank that has not joined commits once in each such step.
-  void commit();
+  /// The step is taken. Every rank that has not joined commits once in each such step. If the step
+  /// multiplies the results by `weight`, as clipping does, so is what the codecs held back of them.
+  void commit(double weight = 1);
   /// Forgets the tentative residuals: all, or those of `names`.
   void drop(Names names = std::nullopt);
   /// The residuals start again from zero: all, or those of `names`.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <utility>
 
 #include "gradwire/residuals.hpp"
@@ -45,9 +46,14 @@ void ResidualSet::require_open() const {
   if (closed_) throw StateError("this ResidualSet has been closed");
 }
 
-void ResidualSet::commit() {
+void ResidualSet::commit(double weight) {
   require_open();
-  enqueue(group_, [prefix = prefix_](Lane& lane) { lane.residuals().commit(prefix); });
+  if (std::isnan(weight) || weight < 0 || weight > 1) {
+    throw InvalidArgument(fmt::format("the weight of a commit is from 0 to 1, not {}", weight));
+  }
+  enqueue(group_, [prefix = prefix_, weight](Lane& lane) {
+    lane.residuals().commit(prefix, static_cast<float>(weight));
+  });
 }
 
 void ResidualSet::drop(Names names) {

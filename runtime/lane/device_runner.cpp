@@ -108,7 +108,7 @@ class DeviceRunner final : public Runner {
     for (const auto& [running, units] : slice.segments) {
       gpu::Source& source = running->on_device->source;
       if (running->submitted() != nullptr && source.gradient.data == nullptr && units.count > 0) {
-        source.gradient = running->start_gradient(gpu_);
+        source.gradient = running->start_gradient();
       }
       made.sources.insert(made.sources.end(), running->plan->shards.size(), &source);
     }

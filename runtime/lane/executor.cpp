@@ -22,7 +22,7 @@ Executor::Executor(ServiceHost& host, Fabric& fabric, gpu::Link& link, OnEnd on_
       fabric_(fabric),
       link_(link),
       on_end_(std::move(on_end)),
-      host_runner_(make_host_runner(fabric.placement.rank(), host.gpu())),
+      host_runner_(make_host_runner(fabric.placement.rank())),
       device_runner_(make_device_runner(host.gpu(), link, *host_runner_, std::move(on_queued))),
       schedule_(host.policy()),
       pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()),

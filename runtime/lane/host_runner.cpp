@@ -60,7 +60,7 @@ Task take_norm(Exchange& exchange, const RunningOperation& norm) {
 
 class HostRunner final : public Runner {
  public:
-  HostRunner(int rank, gpu::Port& gpu) : rank_(rank), gpu_(gpu) {}
+  explicit HostRunner(int rank) : rank_(rank) {}
 
   Task run(Exchange& exchange, const RunningSlice& slice) override {
     const Plan& plan = slice.plan();
@@ -81,7 +81,7 @@ class HostRunner final : public Runner {
   Task run_coded(Exchange& exchange, const RunningSlice& slice) {
     for (const auto& [running, units] : slice.segments) {
       if (running->encoder || running->submitted() == nullptr || units.count == 0) continue;
-      running->encoder = running->plan->codec->start(running->start_gradient(gpu_));
+      running->encoder = running->plan->codec->start(running->start_gradient());
     }
     return allreduce_coded(exchange, slice.coded_reduction(), slice.coded_runs(), slice.bytes);
   }
@@ -113,13 +113,10 @@ class HostRunner final : public Runner {
   }
 
   int rank_;
-  gpu::Port& gpu_;
 };
 
 }  // namespace
 
-std::unique_ptr<Runner> make_host_runner(int rank, gpu::Port& gpu) {
-  return std::make_unique<HostRunner>(rank, gpu);
-}
+std::unique_ptr<Runner> make_host_runner(int rank) { return std::make_unique<HostRunner>(rank); }
 
 }  // namespace gradwire

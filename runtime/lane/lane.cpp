@@ -38,6 +38,7 @@ Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
             end(operation, std::move(error));
           },
           [this](Operation& operation) { on_queued(operation); }),
+      residuals_(host.gpu()),
       collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_) {}
 
 // The streams keep the next operation of this name behind this one.

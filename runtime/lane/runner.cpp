@@ -9,12 +9,12 @@
 
 namespace gradwire {
 
-Gradient RunningOperation::start_gradient(const gpu::Port& gpu) const {
+Gradient RunningOperation::start_gradient() const {
   const TensorView& input = tensors.input;
   Residual* const kept = submitted()->residual.get();
   return {static_cast<const std::byte*>(input.data), input.dtype, input.count(),
           static_cast<float>(agreed.descriptor().prescale),
-          kept != nullptr ? kept->feedback_for(input, gpu) : Feedback{}};
+          kept != nullptr ? kept->feedback_for(input) : Feedback{}};
 }
 
 Collective RunningSlice::collective() const {

@@ -26,7 +26,7 @@ struct RunningOperation {
   /// Null on a rank that has joined.
   [[nodiscard]] Operation* submitted() const { return agreed.operation.get(); }
   /// Once, at the first slice and no sooner: a refused operation must leave its residual alone.
-  [[nodiscard]] Gradient start_gradient(const gpu::Port& gpu) const;
+  [[nodiscard]] Gradient start_gradient() const;
 
   AgreedOperation agreed;
   std::unique_ptr<const Plan> plan{};
@@ -92,7 +92,7 @@ class Runner {
   virtual void restride(const TensorView& /*dense*/, const TensorView& /*strided*/) {}
 };
 
-std::unique_ptr<Runner> make_host_runner(int rank, gpu::Port& gpu);
+std::unique_ptr<Runner> make_host_runner(int rank);
 
 /// `host` carries the slices of a rank that has joined with no GPU. `on_queued` hears that all of
 /// an operation's work is on the streams.

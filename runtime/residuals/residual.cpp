@@ -16,7 +16,8 @@ bool is_being_read(const Residual::Values& values) {
 
 void Residual::begin_use(bool tentative) { use_ = tentative ? Use::kTentative : Use::kInPlace; }
 
-Feedback Residual::feedback_for(const TensorView& gradient, const gpu::Port& port) {
+Feedback Residual::feedback_for(const TensorView& gradient) {
+  const gpu::Port& port = *port_;
   is_written_ = true;
   if (use_ == Use::kInPlace) {
     if (!is_being_read(committed_))
@@ -52,7 +53,9 @@ void Residual::apply(Change change) {
     committed_ = std::move(change.values);
   } else if (spare_is_ == Spare::kTentative) {
     spare_is_ = Spare::kScrap;
-    if (change.kind == Change::kCommit) swap_in(change.moment);
+    if (change.kind != Change::kCommit) return;
+    if (change.weight != 1 && spare_) gpu::weigh_change(committed_, *spare_, change.weight, *port_);
+    swap_in(change.moment);
   }
 }
 

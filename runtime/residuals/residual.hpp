@@ -31,14 +31,17 @@ class Residual {
   /// written while a copy of this is held elsewhere, so a copy may be read with no lock.
   using Values = std::optional<TensorView>;
 
+  explicit Residual(const gpu::Port& port) : port_(&port) {}
+
   /// An operation has been submitted. Until its end_use, the three changes below are only noted.
   void begin_use(bool tentative);
   /// Call it once, when the operation is certain to run.
-  Feedback feedback_for(const TensorView& gradient, const gpu::Port& port);
+  Feedback feedback_for(const TensorView& gradient);
   /// On a GPU it is enough that the encoding has been queued.
   void end_use(bool failed);
 
-  void commit(Moment now) { apply({Change::kCommit, now}); }
+  /// Of the change since the last commit, `weight` takes effect.
+  void commit(Moment now, float weight) { apply({Change::kCommit, now, {}, weight}); }
   void drop() { apply({Change::kDrop}); }
   void replace(Values values, Moment now) { apply({Change::kReplace, now, std::move(values)}); }
 
@@ -57,6 +60,7 @@ class Residual {
     Kind kind;
     Moment moment{};
     Values values{};
+    float weight = 1;
   };
   enum class Use : std::uint8_t { kNone, kInPlace, kTentative };
   enum class Spare : std::uint8_t { kScrap, kPrevious, kTentative };
@@ -64,6 +68,7 @@ class Residual {
   void apply(Change change);
   void swap_in(Moment now);
 
+  const gpu::Port* port_;
   Values committed_;
   Moment committed_at_;
   Values spare_;

@@ -37,7 +37,7 @@ std::ranges::subrange<ResidualTable::ByName::const_iterator> ResidualTable::unde
 
 Residual& ResidualTable::find_or_make(const std::string& name) {
   std::shared_ptr<Residual>& residual = residuals_[name];
-  if (!residual) residual = std::make_shared<Residual>();
+  if (!residual) residual = std::make_shared<Residual>(port_);
   return *residual;
 }
 
@@ -141,13 +141,13 @@ std::string ResidualTable::open(const std::string& kind) {
   return prefix;
 }
 
-void ResidualTable::commit(const std::string& prefix) {
+void ResidualTable::commit(const std::string& prefix, float weight) {
   Set& set = sets_[prefix];
   const Moment last = std::exchange(set.now, {joins_, set.now.commits + 1}).commit();
   set.others.reset();
   auto [next, end] = under(prefix);
   while (next != end) {
-    next->second->commit(set.now);
+    next->second->commit(set.now, weight);
     next = next->second->is_empty_before(last) ? residuals_.erase(next) : std::next(next);
   }
 }

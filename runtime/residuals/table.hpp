@@ -24,6 +24,8 @@ class ResidualTable {
   /// See Residual::Values for who may read these.
   using Arrays = std::map<std::string, TensorView>;
 
+  explicit ResidualTable(const gpu::Port& port) : port_(port) {}
+
   /// Gives a submitted operation its residual, if its codec keeps one. Returns why it is refused.
   std::exception_ptr begin_use(Operation& operation);
   /// Call it no later than the operation's name becomes free. A second call does nothing.
@@ -39,7 +41,7 @@ class ResidualTable {
 
   /// Returns the prefix: `kind`, the number of earlier sets of that kind, and a slash.
   std::string open(const std::string& kind);
-  void commit(const std::string& prefix);
+  void commit(const std::string& prefix, float weight);
   void drop(const std::string& prefix, const Names& names);
   void release(const std::string& prefix, const std::vector<std::string>& names);
   /// Replaces all of the set's residuals. `others`, if known, is the sum of the other ranks'.
@@ -78,6 +80,7 @@ class ResidualTable {
   std::exception_ptr admit_size(const std::string& name, std::size_t elements);
   void forget_new_name(const std::string& name);
 
+  const gpu::Port& port_;
   ByName residuals_;
   std::map<std::string, Set, std::less<>> sets_;
   std::map<std::string, std::uint64_t> sets_opened_;

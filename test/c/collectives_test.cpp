@@ -191,7 +191,7 @@ TEST_F(Collectives, ASetOfResidualsIsLoadedChangedByItsStepsAndSavedByOneRank) {
     Floats x{value};
     ASSERT_THAT(gw_allreduce(world, &x.tensor, &x.tensor, &options, nullptr), Succeeds());
   }
-  ASSERT_THAT(gw_residual_set_commit(set), Succeeds());
+  ASSERT_THAT(gw_residual_set_commit(set, 0.5), Succeeds());
 
   if (rank == 0) {
     std::vector<float> saved;
@@ -199,7 +199,7 @@ TEST_F(Collectives, ASetOfResidualsIsLoadedChangedByItsStepsAndSavedByOneRank) {
       *static_cast<std::vector<float>*>(context) = {*residual->own, *residual->others};
     };
     ASSERT_THAT(gw_residual_set_save(set, keep, &saved), Succeeds());
-    EXPECT_THAT(saved, ElementsAre(5, 6 * (size - 1)));
+    EXPECT_THAT(saved, ElementsAre(3, 4 * (size - 1)));
   }
   EXPECT_THAT(gw_residual_set_release(set, nullptr), Succeeds());
   std::size_t count = 1;

@@ -98,7 +98,7 @@ TEST_F(Store, AStoreAndASetOfResidualsMayOutliveTheirRuntime) {
   ASSERT_THAT(gw_residual_set_create(gw_world(brief), "late", &set), Succeeds());
   gw_runtime_destroy(brief);
   EXPECT_EQ(gw_store_set_optimizer(late, R"({"type": "sgd"})"), GW_STATE_ERROR);
-  EXPECT_EQ(gw_residual_set_commit(set), GW_STATE_ERROR);
+  EXPECT_EQ(gw_residual_set_commit(set, 1), GW_STATE_ERROR);
   gw_store_destroy(late);
   gw_residual_set_destroy(set);
 }

@@ -157,7 +157,7 @@ TEST_F(GpuJob, TentativeResidualsOnTheGpuFollowTheStepsLikeTheHosts) {
       const TensorView values = gradient({20000}, step);
       expect_same(reduce(trainer().compute(values), "gpu"), reduce(values, "host"));
       if (step == 2) continue;
-      step == 1 ? set.drop() : set.commit();
+      step == 1 ? set.drop() : set.commit(step == 3 ? 1 : 0.3);
       const SavedResiduals saved = set.save();
       EXPECT_EQ(saved.own.at("gpu"), saved.own.at("host"));
       CompressionState others = saved.others.value();

@@ -204,7 +204,7 @@ void run_residuals(Job& job) {
   for (int step = 0; step < 2; ++step) {
     for (int rank = 0; rank < job.size(); ++rank) {
       if (step == 1 && rank == job.size() - 1) job.run_for(10ms);
-      job.lane(rank).residuals().commit(prefix);
+      job.lane(rank).residuals().commit(prefix, 1);
       job.collect(rank, prefix);
     }
     job.finish_pending();

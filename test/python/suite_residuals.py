@@ -70,6 +70,14 @@ def test_passes_add_up_until_they_are_committed_or_dropped(residuals):
     assert_holds(saved, [0, 1])
 
 
+def test_a_weight_scales_only_what_its_own_step_held_back(residuals):
+    for step, weight in enumerate((0.5, 1, 0.25, 0)):
+        handle = submit(residuals, step)
+        residuals.commit(weight)
+        handle.wait()
+    assert_same(residuals.save().own["w"], gradient(0) / 2 + gradient(1) + gradient(2) / 4)
+
+
 @pytest.mark.parametrize(("verdict", "steps"), [("commit", [0]), ("drop", [])])
 def test_a_verdict_does_not_wait_for_the_operation(residuals, verdict, steps):
     if gw.rank() != 0:
@@ -186,6 +194,9 @@ def test_bad_input_is_refused_and_changes_nothing(residuals):
     ]:
         with pytest.raises(gw.InvalidArgument, match=complaint):
             residuals.load(saved)
+    for weight in (-1, 2, np.nan):
+        with pytest.raises(gw.InvalidArgument, match="from 0 to 1"):
+            residuals.commit(weight)
     with pytest.raises(gw.InvalidArgument, match="root"):
         residuals.gather(gw.size())
     with pytest.raises(gw.InvalidArgument, match="letters"):

@@ -82,7 +82,7 @@ class Training {
       maybe_save(step);
       program.emplace_back([=, this] {
         ResidualTable& table = cluster_.lane(rank).residuals();
-        is_taken_[step] ? table.commit(prefix_) : table.drop(prefix_, std::nullopt);
+        is_taken_[step] ? table.commit(prefix_, 1) : table.drop(prefix_, std::nullopt);
         return nullptr;
       });
       maybe_save(step + 1);

@@ -36,9 +36,13 @@ class ResidualSet:
         self._native = _core.ResidualSet(group.native, kind)
         self.prefix = self._native.prefix()
 
-    def commit(self) -> None:
-        """The step is taken. Every rank that has not joined commits once in each such step."""
-        self._native.commit()
+    def commit(self, weight: float = 1.0) -> None:
+        """The step is taken. Every rank that has not joined commits once in each such step.
+
+        If the step multiplies the results by `weight`, as clipping does, so is what the codecs held
+        back of them.
+        """
+        self._native.commit(weight)
 
     def drop(self, names: Iterable[str] | None = None) -> None:
         """Forgets the tentative residuals: all, or those of `names`."""

@@ -181,7 +181,7 @@ TEST_P(Reduce, AddsAPairAsPlainArithmeticDoes) {
 TEST_P(Reduce, ARelayEmptiesTheCellAndRefillsIt) {
   constexpr std::size_t kRoom = 512;
   Random random(6);
-  for (const Destination destination : {Destination::kCache, Destination::kMemory}) {
+  for (const CopyTarget destination : {CopyTarget::kCache, CopyTarget::kMemory}) {
     for (const std::size_t shift : {0, 4}) {
       for (const auto& [in, out] :
            {std::pair<long, long>{0, 0}, {0, 130}, {63, 64}, {128, 128}, {70, 449}}) {

@@ -245,7 +245,7 @@ gw_status gw_residual_set_create(const gw_group* group, const char* kind, gw_res
 void gw_residual_set_destroy(gw_residual_set* set);
 /// What the names of the set's allreduces must start with. Valid as long as the set.
 const char* gw_residual_set_prefix(const gw_residual_set* set);
-gw_status gw_residual_set_commit(gw_residual_set* set);
+gw_status gw_residual_set_commit(gw_residual_set* set, double weight);
 gw_status gw_residual_set_drop(gw_residual_set* set, const char* name);
 gw_status gw_residual_set_release(gw_residual_set* set, const char* name);
 
