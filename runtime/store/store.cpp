@@ -88,7 +88,6 @@ std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access>
                               ? row_transfer(client, *key, *row_ids, *gradient, std::move(for_push))
                               : push_transfer(catalog, *key, pulls_apart ? Verb::kPush : verb,
                                               std::move(gradient), std::move(for_push)));
-      transfers.back().keep_sum = options.keep_sum && !key->table;
       if (pulls_apart) add_device_leg(transfers.back(), client.gpu(), nullptr);
       options.compression.reset();
     }

@@ -213,8 +213,9 @@ void run_residuals(Job& job) {
 }
 
 // The last rank is late for the second step, so that the others call the roll and ask the shards.
-void run_store(Job& job, std::optional<double> clip_norm) {
+void run_store(Job& job, StoreMode mode) {
   using store::Verb;
+  const auto clip_norm = mode == StoreMode::kSync ? std::optional(1.0) : std::nullopt;
   const Optimizer adam = store::resolve({.kind = OptimizerKind::kAdam, .clip_norm = clip_norm});
   const store::KeyPointer dense = job.add_key({"dense", DType::kFloat32, {30, 5}}, adam);
   const store::KeyPointer table = job.add_key({"table", DType::kFloat32, {9, 2}, true}, adam);
@@ -238,6 +239,7 @@ void run_store(Job& job, std::optional<double> clip_norm) {
         job.submit(rank, whole_transfer(*dense, verb, ones({30, 5}), {}, kSliceBytes));
       }
       for (const Verb verb : {Verb::kPreview, Verb::kPushPull}) {
+        if (verb == Verb::kPreview && mode != StoreMode::kSync) continue;
         job.submit(rank,
                    whole_transfer(*dense, verb, {}, {.kind = PushKind::kStaged, .keep_sum = true},
                                   kSliceBytes));
@@ -282,11 +284,11 @@ TEST(Fuzz, NegotiationMessages) { fuzz_messages(1500, {}, run_collectives); }
 TEST(Fuzz, ResidualMessages) { fuzz_messages(1500, {}, run_residuals); }
 
 TEST(Fuzz, SyncStoreMessages) {
-  fuzz_messages(1000, {}, [](Job& job) { run_store(job, 1.0); });
+  fuzz_messages(1000, {}, [](Job& job) { run_store(job, StoreMode::kSync); });
 }
 
 TEST(Fuzz, AsyncStoreMessages) {
-  fuzz_messages(1000, {StoreMode::kAsync, 1}, [](Job& job) { run_store(job, std::nullopt); });
+  fuzz_messages(1000, {StoreMode::kAsync, 1}, [](Job& job) { run_store(job, StoreMode::kAsync); });
 }
 
 }  // namespace

@@ -138,6 +138,7 @@ Transfer whole_transfer(const KeyInfo& key, Verb verb, std::optional<TensorView>
                         const AccessOptions& options, std::size_t fragment_bytes) {
   Transfer transfer{.key = key.id, .verb = verb, .priority = options.priority};
   if (sums(verb)) transfer.kind = options.kind;
+  transfer.keep_sum = options.keep_sum && pushes(verb) && !key.table;
   const bool is_term = transfer.kind == PushKind::kTerm;
   if (key.table &&
       (!is_term || verb == Verb::kStage || verb == Verb::kPreview || verb == Verb::kSum)) {
