@@ -73,7 +73,6 @@ def train_epoch(
         optimizer.zero_grad()
         loss, state = next_word_loss(model, window, state)
         torch.autograd.backward(loss)
-        nn.utils.clip_grad_norm_(model.parameters(), LARGEST_GRADIENT_NORM)
         optimizer.step()
         losses.append(loss.detach())
     return mean_over_ranks(losses, batches)
@@ -125,6 +124,7 @@ def main() -> None:
         torch.optim.Adam(model.parameters(), lr=LEARNING_RATE),
         model.named_parameters(),
         compression=args.compression,
+        max_grad_norm=LARGEST_GRADIENT_NORM,
     )
 
     train_batches, held_out_batches = windows(train), windows(held_out)

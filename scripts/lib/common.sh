@@ -11,7 +11,7 @@ jobs=${GW_JOBS:-$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)}
 clang_tidy=clang-tidy-22
 
 # Prints the comment that opens the running script.
-usage() { sed -n '2,/^set /s/^# \?//p' "$0"; }
+usage() { sed -n '/^# shellcheck/d; 2,/^set /s/^# \?//p' "$0"; }
 
 # Lets Open MPI start as root and with more ranks than cores, and Python find the staged package.
 prepare_to_launch() {

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, cast
 
-from gradwire import _core
+from gradwire import _core, listeners
 from gradwire.errors import InvalidArgument, StateError
 from gradwire.group import Group, integers
 
@@ -106,6 +106,7 @@ def shutdown() -> None:
     with _lock:
         if _forked or not is_initialized():
             return
+        listeners.before_shutdown.call()
         _place.clear()
         leaving, callbacks, _callback_thread = runtime(), _callback_thread, None
         world.native = _absent("gradwire has been shut down: call gradwire.init() to start again")

@@ -21,3 +21,5 @@ class Listeners:
 
 #: Called when a group's join() returns.
 after_join = Listeners()
+#: Called while operations can still be submitted.
+before_shutdown = Listeners()

@@ -24,5 +24,6 @@ def test_made_up_loops_equal_the_reference(tmp_path):
         assert report is None, report
     if hvd.size() == 2:  # the fixed seeds must go on reaching every call and every refusal
         calls = {call.method for seed in range(2000) for call in make_up(seed).calls()}
-        refusals = {f"an error that names {each}" for each in ("broadcast_parameters", "clip_norm")}
+        cures = ("broadcast_parameters", "clip_norm", "max_grad_norm")
+        refusals = {f"an error that names {each}" for each in cures}
         assert calls | refusals <= set(runner.seen)

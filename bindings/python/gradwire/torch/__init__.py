@@ -20,6 +20,7 @@ from gradwire import (
     stop_timeline,
 )
 from gradwire.torch.distributed.ddp_hook import ddp_hook
+from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.horovod import elastic
 from gradwire.torch.horovod.asynchronous import (
     allgather_async,
@@ -88,6 +89,7 @@ __all__ = [
     "Average",
     "Compression",
     "DistributedOptimizer",
+    "GradNormLimit",
     "HorovodInternalError",
     "Max",
     "Min",

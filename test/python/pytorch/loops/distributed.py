@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire as gw
 import gradwire.torch as hvd
 from loops.generator import Setup
-from loops.training import RATE, Training, copied, loss_of, plain_optimizer, rule_of
+from loops.training import MAX_NORM, RATE, Training, copied, loss_of, plain_optimizer, rule_of
 
 FIRST_SCALE = 1024.0
 # Long enough for a wait to look for signals several times.
@@ -29,6 +29,7 @@ class OnRanks(Training):
         self.folder = folder
         self.scaler = torch.amp.GradScaler("cpu", FIRST_SCALE, enabled=setup.scaler)
         self.is_scaled = False
+        self.limit = {"max_grad_norm": 2 * MAX_NORM} if setup.limit else {}
         self.build(seed=self.rank if setup.unequal_until else 0)
 
     def close(self):
@@ -139,6 +140,7 @@ class ThroughOptimizer(OnRanks):
             backward_passes_per_step=self.setup.passes_per_step,
             overlap_forward=self.model if self.setup.overlap else None,
             grad_scaler=self.scaler,
+            **self.limit,
         )
 
     def synchronize(self):
@@ -160,7 +162,7 @@ class ThroughOptimizer(OnRanks):
 class ThroughHook(OnRanks):
     def make_optimizer(self):
         self.ddp = DistributedDataParallel(self.model, find_unused_parameters=True)
-        self.state, hook = hvd.ddp_hook(self.ddp, self.codec_of, grad_scaler=self.scaler)
+        self.state, hook = hvd.ddp_hook(self.ddp, self.codec_of, self.scaler, **self.limit)
         self.ddp.register_comm_hook(self.state, hook)
         return super().make_optimizer()
 

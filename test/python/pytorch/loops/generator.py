@@ -28,6 +28,8 @@ class Setup:
     passes_per_step: int = 1
     set_to_none: bool = True
     scaler: bool = False
+    #: Whether max_grad_norm is given.
+    limit: bool = False
     #: When replicas that start unequal are broadcast: "at once", "after a step" or "never".
     unequal_until: str | None = None
     checkpoint: str = CHECKPOINTS[0]
@@ -116,6 +118,9 @@ def make_up(seed: int) -> Loop:
         unequal_until=sometimes(0.15, "at once", "after a step", "never"),
         checkpoint=dice.choice(CHECKPOINTS),
     )
+    # A codec's norm is an estimate, which the reference cannot follow to the last bit.
+    if setup.through != "StoreOptimizer" and not setup.compression and seed % 2:
+        setup = dataclasses.replace(setup, limit=True)
     rounds = [
         Round(
             batch=dice.randrange(8),

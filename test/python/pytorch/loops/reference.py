@@ -6,7 +6,7 @@ import math
 import torch
 
 from loops.generator import Setup
-from loops.training import Training, copied, loss_of
+from loops.training import MAX_NORM, Training, copied, loss_of
 
 
 class Refusal(Exception):
@@ -101,6 +101,8 @@ class Reference(Training):
 
     def clip(self):
         self._note_an_edit()
+        if not self.in_store and self.setup.compression not in (None, "fp16"):
+            raise Refusal("max_grad_norm")
         overflowed = self._overflowed()
         norm = super().clip()
         return None if overflowed else norm
@@ -120,6 +122,7 @@ class Reference(Training):
         elif self.refusal:
             raise Refusal(self.refusal)
         else:
+            self._apply_limit()
             self.optimizer.step()
             self.residuals |= self.tentative
             self.steps += 1
@@ -127,6 +130,12 @@ class Reference(Training):
         if self.unequal and self.steps == 2:
             raise Refusal("broadcast_parameters")
         return {"skipped steps": torch.tensor(self.skips)}
+
+    def _apply_limit(self):
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        norm = sum(each.double().square().sum() for each in gradients).sqrt()
+        for gradient in gradients if self.setup.limit else ():
+            gradient.mul_(min(2 * MAX_NORM / (norm.item() + 1e-6), 1))
 
     def _overflowed(self):
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]

@@ -1,21 +1,26 @@
 """A DistributedDataParallel communication hook that sends gradients through gradwire's codecs."""
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 import gradwire as gw
 from gradwire.handle import Handle, together
+from gradwire.torch.distributed.ddp_norm import DdpNorm, compare_limits
 from gradwire.torch.distributed.process_group import ProcessGroup
 from gradwire.torch.distributed.work import future_of
-from gradwire.torch.gradients import hooks, loss_scale, steps
+from gradwire.torch.gradients import hooks, limit, loss_scale, steps
+from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.gradients.notes import GradientNote
 from gradwire.torch.gradients.residuals import Residuals
-from gradwire.torch.ops import operations
+from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.compression import EXACT, Codec, CompressionChoice, codec_of_parameter
 from gradwire.torch.ops.private import GradBucket
 
@@ -30,6 +35,7 @@ class HookState(hooks.Owner):
         ddp: DistributedDataParallel,
         compression: CompressionChoice,
         grad_scaler: GradScaler | None,
+        norm_limit: GradNormLimit | None,
     ) -> None:
         self._group = _group_of(ddp)
         self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
@@ -50,11 +56,22 @@ class HookState(hooks.Owner):
         self._delivered: set[str] = set()
         self._in_backward = False
         self._open_passes = 0
-        self._has_optimizer: bool | None = None
+        #: Those known to hold some of the parameters. None until they have been searched for.
+        self._optimizers: weakref.WeakSet[Optimizer] | None = None
+        self._parameters, prefix = dict(trained), self._residuals.prefix
+        self._limit, self._weight = norm_limit, 1.0
+        self._norm = DdpNorm(self._group, prefix, self._parameters)
+        self._was_reduced_in_pass = False
+        description = "no max_grad_norm" if norm_limit is None else norm_limit.add(self)
+        self._agreement = compare_limits(self._group, prefix, description)
         super().__init__()
-        self.claim([parameter for _, parameter in trained], hooked=False)
-        if self._needs_true_units:
+        self.claim(self._parameters.values(), hooked=False)
+        if self._needs_true_units or norm_limit is not None:
             steps.follow(self)
+
+    def grad_norm(self) -> float:
+        """The L2 norm of the averaged gradient in the last step taken, before it was clipped."""
+        return limit.grad_norm(self._limit)
 
     def state_dict(self) -> dict[str, Any]:
         """The residuals as of the last step: a whole checkpoint, which one rank may take alone."""
@@ -72,12 +89,15 @@ class HookState(hooks.Owner):
         """Starts averaging a bucket. Its layout changes when DDP rebuilds its buckets, so each
         compressed gradient travels, and keeps its residual, under its parameter's name."""
         buffer, prefix = bucket.buffer(), self._residuals.prefix
+        self._agreement.wait()
         if buffer.is_sparse:
             name, codec = self._members[id(bucket.parameters()[0])]
             handle = operations.sparse_allreduce(
                 self._group, buffer, prefix + name, "average", codec=codec
             )
         else:
+            if self._limit is not None:
+                self._sketch(bucket)
             scale, handles = loss_scale.of(self._scaler), []
             for name, codec, start, end in self._runs(bucket):
                 part = buffer[start:end]
@@ -87,13 +107,17 @@ class HookState(hooks.Owner):
                     )
                 )
             handle = together(handles).then(lambda _: buffer)
-        if bucket.is_last() and self._residuals:
-            self._after_last_bucket()
-        return handle
+        if not (bucket.is_last() and (self._residuals or self._limit)):
+            return handle
+        self._after_last_bucket()
+        return together([handle, *self._norm.after_sending()]).then(lambda results: results[0])
 
-    def before_pass(self) -> None:
-        self._in_backward = True
-        self._residuals.drop(filter(self._was_dropped, self._after_results))
+    def before_pass(self, roots: Sequence[Node]) -> None:
+        self._in_backward, self._was_reduced_in_pass = True, False
+        dropped = list(filter(self._was_dropped, self._after_results))
+        self._residuals.drop(dropped)
+        for name in dropped:
+            del self._after_results[name]
 
     def end_pass(self) -> None:
         self._in_backward = False
@@ -103,31 +127,77 @@ class HookState(hooks.Owner):
             if not note.is_same(gradient) or note.was_edited(gradient):
                 self._delivered.add(name)
         self._residuals.drop(notes.keys() - self._delivered)
-        if not self._open_passes:
-            return
-        if self._has_optimizer is None:
-            self._has_optimizer = steps.any_optimizer_holds(self._members)
-        if self._has_optimizer:
+        if self._was_reduced_in_pass:
+            self._norm.after_results()
+        if self._open_passes:
             self._after_results = self._note_gradients()
-        else:  # nothing tells of an update by hand, so every pass counts
+
+    def after_pass(self) -> None:
+        if not self._was_reduced_in_pass:
+            return
+        if self._optimizers is None:
+            self._optimizers = weakref.WeakSet(steps.optimizers_holding(self._members))
+        if not self._optimizers:  # nothing tells of an update by hand, so every pass counts
+            self._clip(self._scaler)
             self._commit()
 
+    def before_clipping(self, gradient_ids: set[int]) -> None:
+        for name in self._after_results if self._was_reduced_in_pass else ():
+            if id(self._with_residuals[name].grad) in gradient_ids:
+                limit.refuse_clipping_after_a_codec(name, "ddp_hook")
+
     def before_step(self, step: steps.Step) -> None:
-        if step.scaler not in (None, self._scaler) and self._is_stepped_by(step):
+        is_untold = self._needs_true_units and step.scaler not in (None, self._scaler)
+        if is_untold and self._is_stepped_by(step):
             raise gw.StateError(
                 "a GradScaler scales this model's gradients, so the codec's thresholds and "
                 "residuals are in the wrong units: pass grad_scaler= to ddp_hook"
             )
 
+    def before_update(self, step: steps.Step) -> None:
+        if self._is_stepped_by(step):
+            if self._optimizers is not None:
+                self._optimizers.add(step.optimizer)
+            self._clip(step.scaler or self._scaler)
+
     def after_step(self, step: steps.Step) -> None:
-        if self._residuals and self._is_stepped_by(step):
-            self._has_optimizer = True
-            if step.is_skipped():
+        if self._is_stepped_by(step):
+            if self._residuals and step.is_skipped():
                 self._residuals.drop()
             self._commit()
 
+    def squared_norm(self, scaler: GradScaler | None, counted: set[int]) -> Tensor:
+        """For the limit."""
+        unscaled: set[int] = set()
+        for optimizer in self._optimizers or ():
+            if scaler is not None and private.has_unscaled(scaler, optimizer):
+                unscaled |= steps.ids_in(optimizer)
+        return self._norm.squared(loss_scale.value_of(scaler), unscaled, counted)
+
+    def describe(self) -> str:
+        return f"the DDP model with '{next(iter(self._parameters))}'"
+
     def _is_stepped_by(self, step: steps.Step) -> bool:
         return not step.parameter_ids.isdisjoint(self._members)
+
+    def _sketch(self, bucket: GradBucket) -> None:
+        for parameter, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            name, codec = self._members[id(parameter)]
+            if codec.native is not None:
+                # DDP lays a gradient out as its parameter is, which this view does not show.
+                strides = torch.empty_like(parameter, device="meta").stride()
+                self._norm.before_sending(
+                    name,
+                    view.as_strided(parameter.shape, strides),
+                    adds_to_result=name in self._after_results,
+                )
+
+    def _clip(self, scaler: GradScaler | None) -> None:
+        """The first of the model's optimizers to step clips for all."""
+        if self._limit is not None:
+            clip = self._limit.clip_for(self, scaler)
+            clip.apply(self._parameters.values())
+            self._weight = clip.weight() if self._residuals else 1.0
 
     def _after_last_bucket(self) -> None:
         if not self._in_backward:
@@ -135,6 +205,7 @@ class HookState(hooks.Owner):
             self._residuals.commit(with_absent=True)
             return
         self._open_passes += 1
+        self._was_reduced_in_pass = True
         if self._may_discard:
             self._before_results = self._note_gradients()
 
@@ -151,8 +222,9 @@ class HookState(hooks.Owner):
     def _commit(self) -> None:
         # The ranks' commits are matched by count, and one that has joined sees only the passes.
         for _ in range(self._open_passes):
-            self._residuals.commit()
+            self._residuals.commit(self._weight)
         self._open_passes, self._after_results = 0, {}
+        self._norm.end_step()
         self._delivered.clear()
 
     def _runs(self, bucket: GradBucket) -> list[tuple[str, Codec, int, int]]:
@@ -173,13 +245,15 @@ def ddp_hook(
     ddp: DistributedDataParallel,
     compression: CompressionChoice = None,
     grad_scaler: GradScaler | None = None,
+    *,
+    max_grad_norm: float | GradNormLimit | None = None,
 ) -> tuple[HookState, Callable[[HookState, GradBucket], torch.futures.Future[Tensor]]]:
     """Returns the two arguments of `ddp.register_comm_hook`.
 
-    `compression` is as in DistributedOptimizer. A lossy codec needs the `grad_scaler`, if there is
-    one, so that its thresholds and residuals are in unscaled units.
+    `compression` and `max_grad_norm` are as in DistributedOptimizer. A lossy codec needs the
+    `grad_scaler`, if there is one, so that its thresholds and residuals are in unscaled units.
     """
-    return HookState(ddp, compression, grad_scaler), _reduce_bucket
+    return HookState(ddp, compression, grad_scaler, limit.limit_of(max_grad_norm)), _reduce_bucket
 
 
 def _reduce_bucket(state: HookState, bucket: GradBucket) -> torch.futures.Future[Tensor]:

@@ -84,9 +84,9 @@ class Accumulation:
             _forget(slots)
         self.end_step(taken=False)
 
-    def end_step(self, *, taken: bool) -> None:
+    def end_step(self, *, taken: bool, weight: float = 1.0) -> None:
         if taken:
-            self._residuals.commit()
+            self._residuals.commit(weight)
         elif self.is_unused:
             self._residuals.drop()
         self._passes = 0
@@ -101,7 +101,7 @@ def checked_passes(passes: int) -> int:
 
 def _forget(slots: Iterable[Slot]) -> None:
     for slot in slots:
-        slot.note, slot.is_summed, slot.earlier_sum = None, False, None
+        slot.note, slot.is_summed, slot.earlier_sum, slot.sketch = None, False, None, None
 
 
 def _copy_sums(slots: Iterable[Slot]) -> None:

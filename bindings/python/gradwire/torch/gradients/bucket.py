@@ -9,12 +9,19 @@ from torch.amp import GradScaler
 
 import gradwire as gw
 from gradwire.handle import Handle, together
-from gradwire.torch.gradients import loss_scale, watch
-from gradwire.torch.gradients.layout import Slot
-from gradwire.torch.gradients.notes import GradientNote
+from gradwire.torch.gradients import loss_scale
+from gradwire.torch.gradients.layout import GRADIENT_DTYPE, Sending, Slot
+from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.gradients.presence import ABSENT, DENSE, SPARSE
+from gradwire.torch.gradients.relay import Relay
+from gradwire.torch.gradients.rows import Head, Table
+from gradwire.torch.gradients.sketch import Sketch
+from gradwire.torch.gradients.transfer import Transfer
 from gradwire.torch.ops import operations, private
-from gradwire.torch.ops.tensors import result_on
+from gradwire.torch.ops.compression import EXACT
+
+# Below this size, finding a table's rows and exchanging their ids costs more than it can save.
+_SMALLEST_TABLE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,52 +34,7 @@ class Rules:
     sparse_as_dense: bool = False
     scaler: GradScaler | None = None
     check_replicas: bool = True
-
-
-class Transfer:
-    """One bucket's gradients on their way. Delivering it puts the results into them."""
-
-    def __init__(self, bucket: "Bucket", handle: Handle[object], is_sum: bool) -> None:
-        self.slots, self.gradients = bucket.slots, bucket.gradients
-        self.watcher: watch.Watcher | None = None
-        self._device = bucket.parameters[0].device
-        self._handle: Handle[object] | None = handle
-        self._is_sum = is_sum
-        self._keeps_notes = bucket.keeps_notes or is_sum or self.slots[0].codec.keeps_residual
-        self._earlier_sums = [slot.earlier_sum for slot in self.slots] if is_sum else []
-
-    def done(self) -> bool:
-        handle = self._handle
-        return handle is None or handle.done()
-
-    def wait(self) -> None:
-        """Changes nothing, and so may be interrupted."""
-        if (handle := self._handle) is not None:
-            result_on(self._device, Handle(handle.operations, lambda: None))
-
-    def deliver(self) -> None:
-        """Call after wait(), and atomically. Later calls do nothing."""
-        if self._handle is None:
-            return
-        result_on(self._device, self._handle)
-        gradients = self.gradients
-        self.abandon()
-        for gradient, earlier in zip(gradients, self._earlier_sums, strict=False):
-            if gradient is not None and earlier is not None:
-                gradient.add_(earlier)
-        self._earlier_sums = []
-        if self._keeps_notes:
-            for slot, gradient in zip(self.slots, gradients, strict=True):
-                slot.note = GradientNote(gradient, by_values=slot.codec.keeps_residual)
-                slot.is_summed = self._is_sum
-
-    def abandon(self) -> None:
-        """Lets go of the gradients."""
-        if self.watcher is not None:
-            for gradient in self.gradients:
-                if gradient is not None and watch.watcher_of(gradient) is self.watcher:
-                    watch.unmark(gradient)
-        self._handle, self.watcher, self.gradients = None, None, []
+    limit: GradNormLimit | None = None
 
 
 class Bucket:
@@ -85,6 +47,10 @@ class Bucket:
         self._prefix, self._rules, self._codec = prefix, rules, slots[0].codec
         others = f" and {len(slots) - 1} more" if self.is_pack else ""
         self._name = f"{prefix}{slots[0].name}{others}"
+        #: Whether its gradient could go by rows, if it turns out to be an embedding's.
+        self.may_be_table = not self.is_pack and _may_be_table(slots[0], rules)
+        self._head: Head | None = None
+        self._in_norm = False
         #: A pack, or the place for a result that cannot go where its gradient lies.
         self._buffer: Tensor | None = None
         self._views: list[Tensor] = []
@@ -113,6 +79,8 @@ class Bucket:
                 for each in self.gradients
             ]
         )
+        if self._head is not None:  # even if the pass has raised since, the others wait for more
+            self.conform([DENSE], attach=True)
 
     def needs_presence(self) -> bool:
         """Whether what this rank must send depends on what the others have."""
@@ -136,28 +104,52 @@ class Bucket:
             self._is_aliased = any(private.aliases(each) for each in gradients if each is not None)
         return self._is_aliased
 
+    def send_head(self, term: Tensor) -> None:
+        """Starts reducing a tied table's gradient as it would be if only `term` were added."""
+        slot, present = self.slots[0], self.parameters[0].grad
+        if self._sending() is Sending.HEAD_FIRST and slot.earlier_sum is None:
+            part = term.to(slot.dtype) if present is None else term + present.detach()
+            self._head = self._table().send_head(part, self._spare(slot.dtype))
+
     def send(self) -> Transfer:
         """Starts reducing the collected gradients, of which there must be one at least."""
-        is_sum = self._rules.op == "sum"
+        rules, is_dense = self._rules, max(self.kinds) == DENSE
         self._is_aliased = False if self.is_fresh else None
-        if is_sum:
+        if rules.op == "sum":
             self._take_off_earlier_sums()
         if self.extremes is not None:
             self.extremes = []
-        handles: list[Handle[object]] = []
-        if self.is_pack and DENSE in self.kinds:
-            handles.append(self._send_pack())
-        if not self.is_pack or max(self.kinds) > DENSE:
-            for slot, gradient in zip(self.slots, self.gradients, strict=True):
-                if gradient is not None and gradient.is_sparse:
-                    handles.append(self._send_sparse(slot, gradient))
-                elif gradient is not None and not self.is_pack:
-                    handles.append(self._send_dense(slot, gradient))
-        transfer = Transfer(self, handles[0] if len(handles) == 1 else together(handles), is_sum)
+        if rules.limit is not None:
+            self._prepare_for_norm(is_dense=is_dense)
+        handle: Handle[object] | Relay
+        if is_dense and self.is_pack:
+            handle = self._send_pack()
+        elif is_dense:
+            handle = self._send_dense(self.slots[0])
+        else:
+            handle = self._send_with_sparse()
+        transfer = Transfer(
+            self.slots, self.gradients, handle, rules.op,
+            keeps_notes=self.keeps_notes, name_in_norm=self._name if self._in_norm else None,
+        )  # fmt: skip
         self.gradients, self.is_fresh = [], False
-        for slot in self.slots if is_sum else ():
+        for slot in self.slots if rules.op == "sum" else ():
             slot.earlier_sum, slot.is_summed = None, False
         return transfer
+
+    def _sending(self) -> Sending:
+        return self.slots[0].sending if self.may_be_table else Sending.WHOLE
+
+    def _table(self) -> Table:
+        return Table(self._rules.group, self._rules.op, self._name, self.slots[0], self.priority)
+
+    def _prepare_for_norm(self, *, is_dense: bool) -> None:
+        self._in_norm = is_dense and self._codec is EXACT and self._sending() is Sending.WHOLE
+        first, earlier = self.slots[0], self.slots[0].sketch
+        first.sketch = None
+        if self._codec.native is not None and (is_dense or self._rules.sparse_as_dense):
+            names = [slot.name for slot in self.slots]
+            first.sketch = Sketch(self._rules.group, names, self.gradients, earlier)
 
     def _take_off_earlier_sums(self) -> None:
         for slot, gradient in zip(self.slots, self.gradients, strict=True):
@@ -175,6 +167,7 @@ class Bucket:
         return loss_scale.allreduce_unscaled(
             rules.group, tensor, out, name, rules.op, loss_scale.of(rules.scaler),
             codec=self._codec, priority=self.priority, predivide=rules.predivide,
+            in_norm=self._in_norm,
         )  # fmt: skip
 
     def _note_extremes(self, values: Tensor) -> None:
@@ -186,22 +179,47 @@ class Bucket:
             limit = min(limit, torch.finfo(torch.float16).max / size)
         self.extremes.append((*torch.aminmax(values.detach()), limit))
 
-    def _send_dense(self, slot: Slot, gradient: Tensor) -> Handle[object]:
+    def _send_dense(self, slot: Slot) -> Handle[object] | Relay:
+        gradient, sending = self.gradients[0], self._sending()
+        assert gradient is not None
         out, is_shared = gradient, private.aliases(gradient) > 0
         self._is_aliased = is_shared and not self.is_fresh
+        may_move = self.is_fresh and not gradient.requires_grad
+        if sending is Sending.HEAD_FIRST:
+            return self._send_after_head(gradient, may_move=may_move)
         # Autograd makes a gradient of whatever view it is handed. That memory may be another
         # parameter's gradient too, or one that the pass has yet to read.
-        if is_shared and self.is_fresh and not gradient.requires_grad:
-            out = self.gradients[0] = slot.parameter.grad = self._spare_like(gradient)
-        return self._allreduce(self._name, gradient, out, slot.dims)
+        if is_shared and may_move:
+            out = self.gradients[0] = slot.parameter.grad = self._spare(gradient.dtype)
+        if sending is Sending.WHOLE:
+            return self._allreduce(self._name, gradient, out, slot.dims)
+        self._note_extremes(gradient)
+        return self._table().send_touched(
+            (out if out is gradient else out.copy_(gradient)).detach()
+        )
 
-    def _spare_like(self, gradient: Tensor) -> Tensor:
-        if gradient.is_cuda:  # whose allocator keeps spares itself
-            return torch.empty_like(gradient)
+    def _send_after_head(self, gradient: Tensor, *, may_move: bool) -> Relay:
+        table, whole = self._table(), gradient.detach()
+        head, self._head = self._head or table.send_head(whole, self._spare(whole.dtype)), None
+        self._note_extremes(whole)
+        if may_move:
+            self.gradients[0] = self.parameters[0].grad = head.total
+        return table.send_corrections(whole, head, head.total if may_move else whole)
+
+    def _spare(self, dtype: torch.dtype) -> Tensor:
         spare = self._buffer
-        if spare is None or private.aliases(spare) or spare.dtype != gradient.dtype:
-            spare = self._buffer = torch.empty_like(gradient)
+        if spare is None or private.aliases(spare) or spare.dtype != dtype:
+            with private.no_subclass_dispatch():
+                spare = torch.empty_like(self.parameters[0], dtype=dtype)
+            self._buffer = None if spare.is_cuda else spare  # whose allocator keeps spares itself
         return spare.detach()
+
+    def _send_with_sparse(self) -> Handle[object]:
+        handles = [self._send_pack()] if DENSE in self.kinds else []
+        for slot, gradient in zip(self.slots, self.gradients, strict=True):
+            if gradient is not None and gradient.is_sparse:
+                handles.append(self._send_sparse(slot, gradient))
+        return together(handles)
 
     def _send_sparse(self, slot: Slot, gradient: Tensor) -> Handle[object]:
         rules, name = self._rules, self._prefix + slot.name
@@ -239,6 +257,16 @@ class Bucket:
             parts = zip(flat.split_with_sizes(sizes), self.parameters, strict=True)
             self._views = [part.view(parameter.shape) for part, parameter in parts]
         return flat
+
+
+def _may_be_table(slot: Slot, rules: Rules) -> bool:
+    parameter = slot.parameter
+    if slot.is_lazy or slot.codec is not EXACT or getattr(parameter, GRADIENT_DTYPE) is None:
+        return False
+    adds_plainly = rules.op in ("sum", "average") and rules.predivide == 1
+    is_matrix = parameter.ndim == 2 and parameter.is_floating_point() and len(parameter) < 1 << 31
+    is_large = parameter.numel() * slot.dtype.itemsize >= _SMALLEST_TABLE_BYTES
+    return adds_plainly and is_matrix and is_large
 
 
 def _zeros(slot: Slot, kind: int) -> Tensor:

@@ -12,12 +12,14 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
+import gradwire as gw
 from gradwire.torch.gradients import watch
 from gradwire.torch.ops import private
 
@@ -73,7 +75,7 @@ class Owner:
     def owns(self, parameter: Tensor) -> bool:
         return id(parameter) in self._claims
 
-    def before_pass(self) -> None:
+    def before_pass(self, roots: Sequence[Node]) -> None:
         """A backward pass is about to start. It may not reach this owner's parameters."""
 
     def on_gradient(self, parameter: Tensor) -> None:
@@ -85,10 +87,13 @@ class Owner:
     def after_pass(self) -> None:
         """Every owner has submitted, and backward() returns after this."""
 
+    def before_clipping(self, gradient_ids: set[int]) -> None:
+        """The script has called clip_grad_norm_ on these, which may be another owner's."""
+
     def give_up(self, parameters: list[Tensor]) -> None:
         """A newer owner is taking these over."""
 
-    def before_join(self) -> None:
+    def before_join(self, group: gw.Group) -> None:
         """This rank is out of data, and will have taken fewer steps than some others."""
 
 
@@ -96,10 +101,14 @@ def owner_of(parameter: Tensor) -> Owner | None:
     return _owner_by_parameter.get(id(parameter))
 
 
-def prepare_to_join() -> None:
+def passes_begun() -> int:
+    return _passes.begun
+
+
+def prepare_to_join(group: gw.Group) -> None:
     watch.finish_everything()
     for owner in list(_owners.values()):
-        owner.before_join()
+        owner.before_join(group)
 
 
 def _attach(owner: Owner, parameter: Tensor) -> RemovableHandle:
@@ -131,23 +140,28 @@ class _Passes:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running: set[object] = set()
+        self.begun = 0
 
-    def around(self, run: Callable[[], Any]) -> Any:
+    def around(self, run: Callable[[], Any], roots: Sequence[Node]) -> Any:
         owners: list[Owner] = []
         try:
             with self._lock:
                 is_first = not self._running
                 self._running.add(run)
             if is_first:
+                self.begun += 1
                 for owner in list(_owners.values()):
                     owner.in_pass = False
-                    owner.before_pass()
+                    owner.before_pass(roots)
                     owners.append(owner)
             return run()
         finally:
             self._running.discard(run)
             if owners:
                 _end(owners)
+
+
+_passes = _Passes()
 
 
 def _end(owners: list[Owner]) -> None:
@@ -159,6 +173,13 @@ def _end(owners: list[Owner]) -> None:
         owner.after_pass()
 
 
+def _before_clipping(gradients: list[Tensor]) -> None:
+    ids = set(map(id, gradients))
+    for owner in list(_owners.values()):
+        owner.before_clipping(ids)
+
+
 @functools.cache
 def _follow_passes() -> None:
-    private.wrap_backward(_Passes().around)
+    private.wrap_backward(_passes.around)
+    private.report_clipping(_before_clipping)

@@ -1,5 +1,6 @@
 """Decides which gradients travel together, in a way that every rank can check against its own."""
 
+import enum
 import re
 import zlib
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.torch.gradients.notes import GradientNote
+from gradwire.torch.gradients.sketch import Sketch
 from gradwire.torch.ops.compression import Codec
 
 # Below this size, copying a gradient twice is cheaper than an operation of its own from Python.
@@ -18,6 +20,16 @@ _PACK_BYTES = 256 << 10
 
 #: The attribute of a parameter that gives its gradient's type. It is None where any type will do.
 GRADIENT_DTYPE = "grad_dtype" if hasattr(Tensor, "grad_dtype") else "dtype"
+
+
+class Sending(enum.IntEnum):
+    """How a gradient travels. Of the ranks' wishes the highest counts."""
+
+    WHOLE = 0
+    #: An embedding table: only the rows that were touched.
+    ROWS = 1
+    #: A table that is tied to a head: the head's term at once, and then the rows that differ.
+    HEAD_FIRST = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +45,9 @@ class Slot:
     group: int | None = None
     #: Its dimensions from outermost to innermost in memory, if they are permuted on every rank.
     dims: tuple[int, ...] | None = None
+    #: What the ranks have agreed on, and what this one would like.
+    sending: Sending = Sending.WHOLE
+    wish: Sending = Sending.WHOLE
 
     #: How often this pass has added to its gradient, and the most that any pass has.
     arrivals: int = 0
@@ -43,6 +58,8 @@ class Slot:
     is_summed: bool = False
     #: A copy of such a sum, once passes add to it.
     earlier_sum: Tensor | None = None
+    #: That of the bucket which it is first in, until a step uses the gradients or they are dropped.
+    sketch: Sketch | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,10 +82,11 @@ class Layout:
     Packing hides shapes and names from the runtime's own check, so the ranks compare these.
     """
 
-    def __init__(self, slots: Iterable[Slot]) -> None:
+    def __init__(self, slots: Iterable[Slot], clipping: str = "") -> None:
+        """`clipping` describes the limit on their norm, if there is one."""
         self.buckets = _plan(in_canonical_order(slots))
         self.slots = [slot for bucket in self.buckets for slot in bucket]
-        self.descriptions = {slot.name: describe(slot) for slot in self.slots}
+        self.descriptions = {slot.name: describe(slot, clipping) for slot in self.slots}
         self._dims = [_memory_order(slot) for slot in self.slots]
         self.digest, self.format_digest = _digest(self.descriptions), _digest(self._dims)
         #: Whether the ranks share their memory formats. None until they have agreed on the layout.
@@ -80,12 +98,12 @@ class Layout:
             slot.dims = dims if formats_agree else None
 
 
-def describe(slot: Slot) -> str:
+def describe(slot: Slot, clipping: str = "") -> str:
     """Whatever about a parameter the ranks must have in common."""
     shape = "lazy" if slot.is_lazy else list(slot.parameter.shape)
     group = "" if slot.group is None else f", group {slot.group}"
     kind = f"{slot.dtype} {shape} on {slot.parameter.device.type}"
-    return f"{kind}, compression {slot.codec.spelling}{group}"
+    return f"{kind}, compression {slot.codec.spelling}{group}{clipping and ', '}{clipping}"
 
 
 def _plan(slots: Sequence[Slot]) -> list[list[Slot]]:

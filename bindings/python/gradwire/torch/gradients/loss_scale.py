@@ -18,6 +18,12 @@ def of(scaler: GradScaler | None) -> Tensor | None:
     return None if scaler is None else private.loss_scale(scaler)
 
 
+def value_of(scaler: GradScaler | None) -> float:
+    """The same as a number, which waits for a GPU."""
+    scale = of(scaler)
+    return 1.0 if scale is None else scale.item()
+
+
 def allreduce_unscaled(
     group: gw.Group,
     tensor: Tensor,
@@ -29,6 +35,7 @@ def allreduce_unscaled(
     codec: Codec,
     priority: int = 0,
     predivide: float = 1.0,
+    in_norm: bool = False,
 ) -> Handle[Tensor]:
     """An allreduce of a scaled gradient. The result is scaled too."""
     factor = None
@@ -41,6 +48,7 @@ def allreduce_unscaled(
     handle = operations.allreduce(
         group, tensor, out, name, op,
         prescale=1 / predivide, postscale=predivide, codec=codec, priority=priority,
+        in_norm=in_norm,
     )  # fmt: skip
     return handle if factor is None else handle.then(lambda total: total.detach().mul_(factor))
 

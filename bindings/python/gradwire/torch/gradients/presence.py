@@ -13,20 +13,19 @@ from numpy.typing import ArrayLike, NDArray
 
 import gradwire as gw
 from gradwire.torch.gradients.layout import Layout
+from gradwire.torch.ops.operations import URGENT
 
 Floats: TypeAlias = NDArray[np.float32]
 
 # What a rank has for a parameter. A sparse gradient is SPARSE plus its sparse dimensions.
 ABSENT, DENSE, SPARSE = 0, 1, 2
 
-# Above every gradient, whose priorities are at most 0: no result is used before this is in.
-_PRIORITY = 1
 _HEADER = 10
 
 
 def maximum(group: gw.Group, name: str, values: Floats) -> gw.Handle[Floats]:
     """Starts replacing a few values with their maxima over the ranks, ahead of any gradient."""
-    operation = group.native.allreduce_async(values, values, name, _PRIORITY, "max", 1.0, 1.0, None)
+    operation = group.native.allreduce_async(values, values, name, URGENT, "max", 1.0, 1.0, None)
     return gw.Handle((operation,), lambda: values)
 
 
@@ -41,9 +40,11 @@ class Presence:
         kinds: bytes = b"",
         samples: Floats | None = None,
         earlier_reductions: int = 0,
+        wishes: bytes = b"",
     ) -> None:
         """With no `kinds`, it only compares the layouts."""
         self._group, self._name, self._layout, self._count = group, name, layout, len(kinds)
+        self._wishes = slice(_HEADER + 2 * len(kinds), _HEADER + 2 * len(kinds) + len(wishes))
         header = (*layout.digest, *layout.format_digest, earlier_reductions)
         self._header = [sign * value for value in header for sign in (1, -1)]
         mine = np.frombuffer(kinds, np.uint8)
@@ -51,6 +52,7 @@ class Presence:
             self._header,
             mine,
             mine == DENSE,
+            list(wishes),
             *(() if samples is None else [samples]),
         ]
         self._answer = np.concatenate(parts, dtype=np.float32)
@@ -88,9 +90,14 @@ class Presence:
         mixed = (highest * is_dense).argmax()
         return self._layout.slots[mixed].name if highest[mixed] * is_dense[mixed] > DENSE else None
 
+    def wishes(self) -> list[int]:
+        """The highest of the ranks'."""
+        self.wait()
+        return list(map(int, self._answer[self._wishes]))
+
     def samples(self) -> Floats:
         self.wait()
-        return self._answer[_HEADER + 2 * self._count :]
+        return self._answer[self._wishes.stop :]
 
     def _kinds(self) -> Floats:
         self.wait()
@@ -126,4 +133,4 @@ class Presence:
             if len(versions) > 1:
                 listed = "; ".join(f"{text} on ranks {who}" for text, who in versions.items())
                 return f"the ranks' optimizers disagree on the parameter '{name}': {listed}"
-        return "the ranks' optimizers differ in check_replicas, or from that of a rank that joined"
+        return "the ranks' optimizers differ in an option, or from that of a rank that joined"

@@ -3,21 +3,25 @@
 import contextlib
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 import gradwire as gw
-from gradwire.torch.gradients import hooks, watch
+from gradwire.torch.gradients import hooks, limit, watch
 from gradwire.torch.gradients.accumulation import Accumulation
-from gradwire.torch.gradients.bucket import Bucket, Rules, Transfer
+from gradwire.torch.gradients.bucket import Bucket, Rules
+from gradwire.torch.gradients.embeddings import Embeddings
 from gradwire.torch.gradients.first_use import FirstUse
 from gradwire.torch.gradients.layout import Layout, Slot
 from gradwire.torch.gradients.presence import DENSE, Presence
 from gradwire.torch.gradients.reduction import Reduction
 from gradwire.torch.gradients.replicas import Replicas
 from gradwire.torch.gradients.residuals import Residuals
+from gradwire.torch.gradients.transfer import Transfer
 from gradwire.torch.gradients.use_order import UseOrder
 from gradwire.torch.ops import private
 from gradwire.torch.ops.compression import EXACT
@@ -41,10 +45,12 @@ class Reducer(hooks.Owner):
         rules: Rules,
         changed_slots: Callable[[bool], Sequence[Slot] | None],
         passes_per_step: int,
+        clipping: str,
     ) -> None:
         """`changed_slots(forms)` gives all parameters, or None if they are as at its last call.
 
-        It looks at their types, shapes and devices only if `forms` is true.
+        It looks at their types, shapes and devices only if `forms` is true. `clipping`
+        describes the limit on their norm, for the ranks to compare.
         """
         super().__init__()
         self.rules = rules
@@ -58,9 +64,11 @@ class Reducer(hooks.Owner):
         #: The reduction of the gradients as they are, until a step uses it.
         self.reduction: Reduction | None = None
 
-        self._changed_slots = changed_slots
+        self._changed_slots, self._clipping = changed_slots, clipping
+        self._has_advised_on_clipping = False
         self._is_member, self._size = rules.group.rank() >= 0, rules.group.size()
         self._holds_host_gradients = _reducing_displaces_training()
+        self._embeddings = Embeddings(self._holds_host_gradients)
         self._slots: dict[int, Slot] = {}
         self._layout = Layout(())
         self._buckets: list[Bucket] = []
@@ -122,12 +130,14 @@ class Reducer(hooks.Owner):
             presence, replicas = self._last_stepped
             replicas.check(presence)
 
-    def end_step(self, *, taken: bool) -> None:
-        """The optimizer has used the gradients, or a GradScaler has had it skip them."""
+    def end_step(self, *, taken: bool, weight: float = 1.0) -> None:
+        """The optimizer has used `weight` of the gradients, or a GradScaler has skipped them."""
+        for bucket in self._buckets if self._clipping else ():
+            bucket.slots[0].sketch = None
         self.reduction = None
         self._last_stepped, self._sampled = self._sampled, None
         self._reductions_in_step = 0
-        self.accumulation.end_step(taken=taken)
+        self.accumulation.end_step(taken=taken, weight=weight)
 
     def edited_too_early(self) -> str | None:
         """The name of a gradient that was edited while it still awaited more passes."""
@@ -147,7 +157,7 @@ class Reducer(hooks.Owner):
 
     # What the hooks call
 
-    def before_pass(self) -> None:
+    def before_pass(self, roots: Sequence[Node]) -> None:
         self._before_pass, self._sends_early, self._was_reduced_in_pass = None, False, False
         if not gw.is_initialized():
             return
@@ -163,6 +173,8 @@ class Reducer(hooks.Owner):
         self._before_pass = list(_versions(each for each in self._unhooked if each not in empty))
         is_agreed = self._layout.formats_agree is not None
         self._sends_early = is_agreed and self.accumulation.is_last_pass()
+        if self.accumulation.is_last_pass():
+            self._embeddings.before_pass(roots, self._send_head)
 
     def on_gradient(self, parameter: Tensor) -> None:
         if self._before_pass is None:
@@ -193,6 +205,7 @@ class Reducer(hooks.Owner):
 
     def end_pass(self) -> None:
         before, self._before_pass = self._before_pass, None
+        self._embeddings.end_pass()
         for slot, _ in self._places.values() if self.in_pass else ():
             slot.arrivals, slot.most_arrivals = 0, max(slot.most_arrivals, slot.arrivals)
         if before is None:
@@ -219,6 +232,20 @@ class Reducer(hooks.Owner):
             if not reduction.is_finished:
                 reduction.guard()
 
+    def before_clipping(self, gradient_ids: set[int]) -> None:
+        if self.reduction is None:  # they are still this rank's own, or have been used
+            return
+        slots = [slot for slot in self._layout.slots if id(slot.parameter.grad) in gradient_ids]
+        if coded := next((slot for slot in slots if slot.codec.keeps_residual), None):
+            limit.refuse_clipping_after_a_codec(coded.name, "DistributedOptimizer")
+        if slots and self.first_use is not None and not self._has_advised_on_clipping:
+            self._has_advised_on_clipping = True
+            warnings.warn(
+                "clip_grad_norm_ waits for every gradient, and so ends the overlap with the next "
+                "forward pass. DistributedOptimizer's max_grad_norm= in its place would keep it",
+                stacklevel=1,
+            )
+
     def give_up(self, parameters: list[Tensor]) -> None:
         self.lost.update({key: self._slots[key] for key in map(id, parameters)})
         self._is_outdated = True
@@ -227,7 +254,9 @@ class Reducer(hooks.Owner):
             watch.finish(parameters)
             self._track_residuals()
 
-    def before_join(self) -> None:
+    def before_join(self, group: gw.Group) -> None:
+        if group is self.rules.group:
+            self._embeddings.start_over()
         self._reductions_in_step, self._last_stepped = 0, None
         if self._replicas is not None:
             self._replicas.start_over()
@@ -249,14 +278,27 @@ class Reducer(hooks.Owner):
         is_held = self._holds_host_gradients and bucket.parameters[0].is_cpu
         if is_held and bucket.is_pack:
             return
-        if self._last is not None and self._last.is_using(bucket):
-            self._finish_last()
+        self._free(bucket)
         bucket.collect()
         if not bucket.needs_presence() and not (is_held and DENSE in bucket.kinds):
             self._sent[bucket] = bucket.send()
 
+    def _send_head(self, bucket: Bucket, term: Tensor) -> None:
+        if self._before_pass is not None and self._sends_early and bucket not in self._sent:
+            self.in_pass = True
+            self._free(bucket)
+            bucket.send_head(term)
+
+    def _free(self, bucket: Bucket) -> None:
+        """Readies a bucket to be sent while the last reduction's others may still be in flight."""
+        if self._last is not None and self._last.is_using(bucket):
+            self._finish_last()
+        if bucket.may_be_table:
+            self._embeddings.agree()
+
     def _submit(self) -> Reduction:
         self._finish_last()
+        self._embeddings.agree()
         self.accumulation.before_reduction(self._layout.slots)
         for bucket in self._buckets:
             if bucket not in self._sent:
@@ -268,12 +310,14 @@ class Reducer(hooks.Owner):
             b"".join([bucket.kinds for bucket in self._buckets]),
             None if self._replicas is None else self._replicas.sample(),
             self._reductions_in_step,
+            self._embeddings.wishes(),
         )
         self._sampled = None if self._replicas is None else (presence, self._replicas)
         sent, self._sent, self._adopted = self._sent, {}, []
         self._reductions_in_step += 1
-        reduction = Reduction(self.rules, presence, self._buckets, sent)
+        reduction = Reduction(self.rules, self.residuals.prefix, presence, self._buckets, sent)
         self.reduction = self._last = reduction
+        self._embeddings.ask(presence)
         # Ranks that disagree must find that out before they send what would never be matched.
         is_agreed = self._layout.formats_agree is not None
         reduction.start(None if is_agreed else self._agreement or presence)
@@ -316,8 +360,9 @@ class Reducer(hooks.Owner):
         # The average of one rank's gradient is that gradient.
         sent = [s for s in mine if self._is_member and (self._size > 1 or s.codec is not EXACT)]
         prefix = self.residuals.prefix
-        self._layout, self._agreement = Layout(sent), None
+        self._layout, self._agreement = Layout(sent, self._clipping), None
         self._buckets = [Bucket(prefix, members, self.rules) for members in self._layout.buckets]
+        self._embeddings.follow(self._buckets)
         self.order = UseOrder(slot.parameter for slot in sent)
         self._replicas = None
         if self.rules.check_replicas and self._size > 1 and sent:

@@ -10,8 +10,10 @@ from torch import Tensor
 import gradwire as gw
 from gradwire.torch.gradients import watch
 from gradwire.torch.gradients.atomic import atomically
-from gradwire.torch.gradients.bucket import Bucket, Rules, Transfer
+from gradwire.torch.gradients.bucket import Bucket, Rules
+from gradwire.torch.gradients.norm import Norm
 from gradwire.torch.gradients.presence import Floats, Presence, maximum
+from gradwire.torch.gradients.transfer import Transfer
 
 
 class Reduction(watch.Watcher):
@@ -20,6 +22,7 @@ class Reduction(watch.Watcher):
     def __init__(
         self,
         rules: Rules,
+        prefix: str,
         presence: Presence,
         buckets: Sequence[Bucket],
         sent: dict[Bucket, Transfer],
@@ -32,7 +35,8 @@ class Reduction(watch.Watcher):
         self.unreached: list[Tensor] = []
         self.is_finished = False
         self.has_failed = False
-        self._rules = rules
+        self._rules, self._prefix, self._buckets = rules, prefix, buckets
+        self._norm: Norm | None = None
         self._agreement: Presence | None = None
         self._overflow: gw.Handle[Floats] | None = None
         self._unsent: dict[Bucket, int] = {}
@@ -49,10 +53,11 @@ class Reduction(watch.Watcher):
             with self._ending_on_error():
                 for bucket in [each for each in self._unsent if not each.needs_presence()]:
                     self._send(bucket)
+                self._start_norm()
 
     def send_rest(self, *, attach: bool = True) -> None:
         """Only a rank that lacks a gradient needs to hear from the others before it can send."""
-        if not self._unsent:
+        if not self._unsent and (self._norm or self._rules.limit is None or self.has_failed):
             return
         with self._ending_on_error():
             if self._agreement is not None:
@@ -62,6 +67,7 @@ class Reduction(watch.Watcher):
                     self._wait_for_presence()
                 if bucket in self._unsent:  # a signal handler may have got here first
                     self._conform_and_send(bucket, attach)
+            self._start_norm()
 
     def wait(self, transfers: Iterable[Transfer]) -> None:
         """Blocks until these can be delivered."""
@@ -75,13 +81,18 @@ class Reduction(watch.Watcher):
         if self.is_finished:
             return
         self.send_rest()
-        transfers = list(self.transfers.values())
-        self.wait(transfers)
-        if any(transfer.gradients for transfer in transfers):
-            with atomically():
-                for transfer in transfers:
-                    transfer.deliver()
+        self._deliver(list(self.transfers.values()))
+        if self._norm is not None:  # the next reduction's has the same name
+            with self._ending_on_error():
+                self._norm.wait()
         self.is_finished = True
+
+    def squared_norm(self, scale: float, remaining_scale: float) -> Tensor:
+        """Call after send_rest(), under a limit. It leaves in flight what it can."""
+        assert self._norm is not None
+        self._deliver(self._norm.results_needed())
+        with self._ending_on_error():
+            return self._norm.squared(scale, remaining_scale)
 
     def guard(self) -> None:
         """Makes whatever touches a gradient wait for the results."""
@@ -95,10 +106,7 @@ class Reduction(watch.Watcher):
         """Waits for the gradients that guard() cannot protect."""
         exposed = [each for bucket, each in self.transfers.items() if bucket.is_aliased()]
         if exposed:
-            self.wait(exposed)
-            with atomically():
-                for transfer in exposed:
-                    transfer.deliver()
+            self._deliver(exposed)
 
     def is_using(self, bucket: Bucket) -> bool:
         """Whether the bucket's name and buffer are still taken."""
@@ -109,7 +117,7 @@ class Reduction(watch.Watcher):
         buckets = [*self.transfers, *self._unsent]
         return bool(buckets) and all(p.grad is None for each in buckets for p in each.parameters)
 
-    def may_overflow(self, name: str, *, unsure: bool) -> bool:
+    def may_overflow(self, *, unsure: bool) -> bool:
         """Collective. Whether a result may not be finite, judged by what the ranks have sent."""
         if self._overflow is None:
             self.send_rest()
@@ -120,8 +128,21 @@ class Reduction(watch.Watcher):
             ]
             overflows = bool(fits) and not torch.stack([f.to(fits[0].device) for f in fits]).all()
             flag = np.array([unsure or self.is_finished or overflows], np.float32)
-            self._overflow = maximum(self._rules.group, name, flag)
+            self._overflow = maximum(self._rules.group, f"{self._prefix}(overflow)", flag)
         return bool(self._overflow.wait()[0])
+
+    def _deliver(self, transfers: Sequence[Transfer]) -> None:
+        self.wait(transfers)
+        if any(transfer.gradients for transfer in transfers):
+            with atomically():
+                for transfer in transfers:
+                    transfer.deliver()
+
+    def _start_norm(self) -> None:
+        if self._rules.limit is not None and self._norm is None and not self._unsent:
+            transfers = [self.transfers[each] for each in self._buckets if each in self.transfers]
+            with atomically():
+                self._norm = self._norm or Norm(self._rules, self._prefix, transfers)
 
     def _mark(self, gradients: Iterable[Tensor | None]) -> None:
         for gradient in gradients:

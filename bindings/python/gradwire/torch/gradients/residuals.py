@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 import gradwire as gw
-from gradwire.torch.gradients.notes import GradientNote
 
 _VERSION = 2
 _FORMS = ({"version", "rank", "size", "local", "others"}, {"gathered"}, {"rank", "local"})
@@ -34,7 +33,6 @@ class Residuals:
         """
         self._group = group
         self._parameters: dict[str, Tensor] = {}
-        self._notes: dict[str, GradientNote] = {}
         #: Whether they come from a checkpoint, and no step has been taken since.
         self.are_loaded = False
         self.prefix = ""
@@ -52,30 +50,22 @@ class Residuals:
             self._set.release(gone)
         self._parameters = dict(parameters)
 
-    def note(self) -> None:
-        """Call when a pass's results are in `.grad`, for drop_discarded()."""
-        self._notes = {name: GradientNote(p.grad) for name, p in self._parameters.items()}
-
-    def drop_discarded(self) -> None:
-        """Call before a pass. Drops what belongs to gradients that the script has dropped."""
-        notes, now = self._notes, self._parameters
-        self.drop([n for n in notes if n in now and notes[n].was_dropped(now[n].grad)])
-
     def drop(self, names: Iterable[str] | None = None) -> None:
         """Forgets the tentative residuals: all, or those of `names`."""
         listed = list(self._parameters if names is None else names)
-        for name in listed:
-            self._notes.pop(name, None)
         if listed and self:
             self._set.drop(listed)
 
-    def commit(self, *, with_absent: bool = False) -> None:
-        """The step is taken, by the parameters that have a gradient or `with_absent` by all."""
+    def commit(self, weight: float = 1.0, *, with_absent: bool = False) -> None:
+        """The step is taken, by the parameters that have a gradient or `with_absent` by all.
+
+        It has clipped the gradients to `weight` times their size.
+        """
         if self:
             if not with_absent:
                 self.drop([name for name, each in self._parameters.items() if each.grad is None])
-            self._set.commit()
-            self._notes, self.are_loaded = {}, False
+            self._set.commit(weight)
+            self.are_loaded = False
 
     def release(self) -> None:
         """Frees the residuals. They start again from zero."""
@@ -136,7 +126,7 @@ class Residuals:
             )
         if not self:
             return
-        self._notes, self.are_loaded = {}, state is not None
+        self.are_loaded = state is not None
         known = list(map(self._known, parts))
         if state is None:
             self.release()

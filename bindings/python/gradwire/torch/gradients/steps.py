@@ -35,7 +35,7 @@ class Step:
 
     @functools.cached_property
     def parameter_ids(self) -> set[int]:
-        return _parameter_ids(self.optimizer)
+        return ids_in(self.optimizer)
 
     def is_skipped(self) -> bool:
         """A scaler calls a fused or deferring optimizer even after an overflow, and tells it so."""
@@ -51,6 +51,9 @@ class Follower(Protocol):
     def before_step(self, step: Step) -> None:
         """May raise, and then nothing is updated."""
 
+    def before_update(self, step: Step) -> None:
+        """The gradients are those that the update will read: its closure, if any, has run."""
+
     def after_step(self, step: Step) -> None: ...
 
 
@@ -64,12 +67,13 @@ def follow(follower: Follower) -> None:
     _followers[follower] = None
 
 
-def any_optimizer_holds(parameter_ids: Collection[int]) -> bool:
+def optimizers_holding(parameter_ids: Collection[int]) -> list[Optimizer]:
     """Searches the whole heap, since PyTorch lists its optimizers nowhere. Ask only once."""
-    return any(
-        issubclass(type(each), Optimizer) and not _parameter_ids(each).isdisjoint(parameter_ids)
+    return [
+        each
         for each in gc.get_objects()
-    )
+        if issubclass(type(each), Optimizer) and not ids_in(each).isdisjoint(parameter_ids)
+    ]
 
 
 def is_updating() -> bool:
@@ -84,7 +88,7 @@ def is_updating() -> bool:
     return False
 
 
-def _parameter_ids(optimizer: Optimizer) -> set[int]:
+def ids_in(optimizer: Optimizer) -> set[int]:
     groups = getattr(optimizer, "param_groups", ())
     return {id(parameter) for group in groups for parameter in group["params"]}
 
@@ -100,9 +104,12 @@ def _outermost_step(optimizer: Optimizer) -> Step | None:
     return Step(optimizer, loss_scale.calling_scaler()) if depth <= 1 else None
 
 
-def _run_closure(closure: Callable[[], Any]) -> Any:
+def _run_closure(step: Step, closure: Callable[[], Any]) -> Any:
     """Its frame marks where the update hands over to the user's code."""
-    return closure()
+    loss = closure()
+    for follower in list(_followers):
+        follower.before_update(step)
+    return loss
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,9 +118,11 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     for follower in list(_followers):
         follower.before_step(step)
     if callable(closure := kwargs.get("closure")):
-        return args, {**kwargs, "closure": functools.partial(_run_closure, closure)}
+        return args, {**kwargs, "closure": functools.partial(_run_closure, step, closure)}
     if len(args) > 1 and callable(args[1]):
-        return (args[0], functools.partial(_run_closure, args[1]), *args[2:]), kwargs
+        return (args[0], functools.partial(_run_closure, step, args[1]), *args[2:]), kwargs
+    for follower in list(_followers):
+        follower.before_update(step)
     return None
 
 

@@ -69,8 +69,8 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
     broadcast them from the returned rank afterwards. `device` is accepted as in Horovod, which
     allocates zeros there; here none are needed.
     """
-    hooks.prepare_to_join()
     group = process_set.group
+    hooks.prepare_to_join(group)
     return group.ranks()[group.join()]
 
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 import gradwire as gw
 from gradwire.torch.gradients.accumulation import checked_passes
 from gradwire.torch.gradients.bucket import Rules
+from gradwire.torch.gradients.limit import GradNormLimit, limit_of
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
 from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
 from gradwire.torch.ops.compression import Compression, CompressionChoice
@@ -33,6 +34,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     *,
     overlap_forward: nn.Module | None = None,
+    max_grad_norm: float | GradNormLimit | None = None,
     grad_scaler: GradScaler | None = None,
     check_replicas: bool = True,
 ) -> Distributed:
@@ -54,6 +56,8 @@ def DistributedOptimizer(
         process_set: The ranks to reduce over. On any other rank the optimizer works alone.
         overlap_forward: The model. step() then returns at once, and each parameter is updated just
             before its next use, with the same result.
+        max_grad_norm: step() first clips the averaged gradient to this L2 norm, as clip_grad_norm_
+            would, but keeps the overlap. A GradNormLimit takes one norm over several optimizers.
         grad_scaler: The GradScaler whose step() drives this optimizer.
         check_replicas: Whether step() raises an error if the ranks' weights differ.
     """
@@ -61,8 +65,9 @@ def DistributedOptimizer(
     predivide = _checked_predivide(gradient_predivide_factor, op)
     scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
     rules = Rules(
-        process_set.group, op_name(op), predivide, sparse_as_dense, scaler, bool(check_replicas)
-    )
+        process_set.group, op_name(op), predivide, sparse_as_dense, scaler, bool(check_replicas),
+        limit_of(max_grad_norm),
+    )  # fmt: skip
     passes = checked_passes(backward_passes_per_step)
     names = _checked_names(optimizer, named_parameters)
     slots = Slots(optimizer, names, overlap_forward, compression)

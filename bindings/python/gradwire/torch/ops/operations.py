@@ -11,6 +11,9 @@ from gradwire.handle import Handle, together
 from gradwire.torch.ops.compression import EXACT, Codec
 from gradwire.torch.ops.tensors import bits_of, handle_of, is_lazy_view, memory_of, output_of
 
+#: A priority above every gradient's, for the small operations that their results wait for.
+URGENT = 1
+
 
 def allreduce(
     group: gw.Group,
@@ -23,6 +26,7 @@ def allreduce(
     postscale: float = 1.0,
     codec: Codec = EXACT,
     priority: int = 0,
+    in_norm: bool = False,
 ) -> Handle[Tensor]:
     """Reduces into `out`, which may be `tensor`, or into a new tensor."""
     source = memory_of(tensor)
@@ -43,9 +47,17 @@ def allreduce(
     result = _place_for(tensor, out)
     target = source if result is tensor else memory_of(result)
     operation = group.native.allreduce_async(
-        source, target, name, priority, op, prescale, postscale, codec.native
+        source, target, name, priority, op, prescale, postscale, codec.native, in_norm
     )
     return handle_of(operation, source, lambda: _deliver(result, out))
+
+
+def squared_norm(
+    group: gw.Group, members: Sequence[str], name: str, device: torch.device
+) -> Handle[Tensor]:
+    """The squares of the results of allreduces that were `in_norm`, as a float64 scalar."""
+    out = torch.empty((), dtype=torch.float64, device=device)
+    return handle_of(group.native.squared_norm_async(members, name, out), out, lambda: out)
 
 
 def sparse_allreduce(

@@ -7,7 +7,8 @@ import contextlib
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, _compile, nn
 from torch._C import _distributed_c10d
 from torch._subclasses import meta_utils
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
@@ -23,6 +25,8 @@ from torch.utils import _python_dispatch, _pytree
 # Tensors
 
 foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 #: What a GradScaler runs on a list of gradients.
 unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
@@ -73,19 +77,37 @@ def outside_forward() -> Iterator[None]:
 # Autograd
 
 
-def wrap_backward(around: Callable[[Callable[[], Any]], Any]) -> None:
-    """Has `around(run)` take the place of each backward pass that accumulates into `.grad`."""
+def wrap_backward(around: Callable[[Callable[[], Any], list[Node]], Any]) -> None:
+    """Has `around(run, roots)` take the place of each pass that accumulates into `.grad`."""
     engine: Any = vars(torch.autograd)["_engine_run_backward"]
 
     @functools.wraps(engine)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad"):
-            return around(lambda: engine(*args, **kwargs))
-        return engine(*args, **kwargs)
+    def run(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            return engine(outputs, *args, **kwargs)
+        nodes = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
+        roots = [node for node in nodes if node is not None]
+        return around(lambda: engine(outputs, *args, **kwargs), roots)
 
     # The tracer patches both for a while, and then restores both from the second.
     for module in (torch.autograd, torch.autograd.graph):
         vars(module)["_engine_run_backward"] = never_compiled(run)
+
+
+def report_clipping(report: Callable[[list[Tensor]], None]) -> None:
+    """From now on, calls `report` with the gradients whose norm torch.nn.utils is about to take.
+
+    A script may have imported clip_grad_norm_ already, so this wraps a function that it calls.
+    """
+    module = vars(torch.nn.utils.clip_grad)
+    sort = module["_group_tensors_by_device_and_dtype"]
+
+    def report_and_sort(lists: list[list[Tensor]], *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and "norm" in sys._getframe(1).f_code.co_name:
+            report(lists[0])
+        return sort(lists, *args, **kwargs)
+
+    module["_group_tensors_by_device_and_dtype"] = report_and_sort
 
 
 def gradient_hooks(parameter: Tensor) -> int:
@@ -218,8 +240,8 @@ def loss_scale(scaler: GradScaler) -> Tensor | None:
 
 
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
-    """Whether the scaler has been through the optimizer's gradients since its last update()."""
-    return bool(scaler._found_inf_per_device(optimizer))
+    """Whether the scaler has unscaled the optimizer's gradients since its last update()."""
+    return scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY
 
 
 def declare_unscaled_and_finite(scaler: GradScaler, optimizer: Optimizer) -> None:

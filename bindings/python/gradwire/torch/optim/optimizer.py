@@ -11,7 +11,7 @@ from typing import Any, NoReturn, cast
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwire.torch.gradients import loss_scale
+from gradwire.torch.gradients import limit, loss_scale
 from gradwire.torch.gradients.accumulation import checked_passes
 from gradwire.torch.gradients.bucket import Rules
 from gradwire.torch.gradients.residuals import Residuals
@@ -60,6 +60,10 @@ class Distributed(Optimizer):
     def finish_updates(self) -> None:
         """Applies the updates that overlap_forward has deferred. It is not collective."""
         self._gradwire.stepper.finish_updates()
+
+    def grad_norm(self) -> float:
+        """The last step's L2 norm of the averaged gradient, before max_grad_norm clipped it."""
+        return limit.grad_norm(self._gradwire.stepper.reducer.rules.limit)
 
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
         """Collective. Updates the weights from the reduced gradients."""

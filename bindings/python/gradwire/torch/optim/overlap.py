@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.torch.gradients.bucket import Transfer
 from gradwire.torch.gradients.first_use import FirstUse
+from gradwire.torch.gradients.limit import Clip
 from gradwire.torch.gradients.reduction import Reduction
+from gradwire.torch.gradients.transfer import Transfer
 from gradwire.torch.gradients.use_order import UseOrder
 
 
@@ -49,10 +50,11 @@ class DeferredStep:
         reduction: Reduction,
         order: UseOrder,
         unscale: Tensor | None,
+        clip: Clip | None,
         commit: Callable[[], None],
     ) -> None:
-        """Defers the step on the reduction's gradients, which are to be multiplied by `unscale`."""
-        parameters = self._updates.prepare(optimizer, reduction, unscale)
+        """Defers the step on the reduction's gradients, and their unscaling and clipping."""
+        parameters = self._updates.prepare(optimizer, reduction, unscale, clip)
         aliased = [p for each in reduction.transfers if each.is_aliased() for p in each.parameters]
         self.first_use.watch(order.sorted(parameters), commit, aliased)
 
@@ -62,14 +64,15 @@ class _Updates:
         self._base, self._step = base, _bare_step(base)
         self._updates: dict[int, _Update] = {}
         self._reduction: Reduction | None = None
+        self._clip: Clip | None = None
         self._attributes: dict[str, Any] = {}
         self._options: list[dict[str, Any]] = []
 
     def prepare(
-        self, optimizer: Optimizer, reduction: Reduction, unscale: Tensor | None
+        self, optimizer: Optimizer, reduction: Reduction, unscale: Tensor | None, clip: Clip | None
     ) -> list[Tensor]:
         """Notes all that the updates will need, and returns the parameters that have one."""
-        self._reduction = reduction
+        self._reduction, self._clip = reduction, clip
         self._attributes = {
             name: OrderedDict() if name.endswith("_hooks") else value
             for name, value in vars(optimizer).items()
@@ -108,6 +111,11 @@ class _Updates:
             members.setdefault(update.group, []).append(parameter)
         if not members:
             return
+        if self._clip is not None:
+            pairs = zip(parameters, updates, strict=True)
+            self._clip.multiply(
+                [(p, each.gradient) for p, each in pairs if each.gradient is not None]
+            )
 
         stand_in = object.__new__(self._base)
         groups = [{**self._options[index], "params": each} for index, each in members.items()]

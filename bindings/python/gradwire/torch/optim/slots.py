@@ -46,6 +46,13 @@ class Slots:
     def follow(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
 
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._optimizer()
+
+    def first_name(self) -> str:
+        return self._names[id(self._listed[0])] if self._listed else ""
+
     def assign_groups(self, groups: int | Sequence[Sequence[Tensor]]) -> None:
         if isinstance(groups, int):
             slots = in_canonical_order(self._slots.values()) if groups else []

@@ -11,14 +11,15 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 import gradwire as gw
-from gradwire.torch.gradients import hooks, loss_scale
+from gradwire.torch.gradients import hooks, loss_scale, squares
 from gradwire.torch.gradients.bucket import Rules
+from gradwire.torch.gradients.limit import Clip
 from gradwire.torch.gradients.reducer import Reducer
 from gradwire.torch.gradients.reduction import Reduction
 from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.tensors import result_on
 from gradwire.torch.optim.overlap import DeferredStep, updates_separately
-from gradwire.torch.optim.slots import Slots, parameters_of
+from gradwire.torch.optim.slots import Slots, is_table, parameters_of
 
 Closure = Callable[[], Any]
 
@@ -31,7 +32,9 @@ class Stepper:
     ) -> None:
         """With a `model`, updates overlap its next forward pass."""
         self.wrapped, self._slots = wrapped, slots
-        self.reducer = Reducer(rules, slots.changed, passes)
+        clipping = "" if rules.limit is None else rules.limit.add(self)
+        self.reducer = Reducer(rules, slots.changed, passes, clipping)
+        self._clip: Clip | None = None
         self._deferred: DeferredStep | None = None
         self._unscale: tuple[Reduction, Tensor] | None = None
         self._has_just_deferred = False
@@ -64,6 +67,7 @@ class Stepper:
     @private.never_compiled
     def before_zeroing(self) -> None:
         self._has_just_deferred = False
+        self._end_turn()
         own, *others = self._reducers()
         own.drop()
         for reducer in others:
@@ -95,13 +99,16 @@ class Stepper:
         private.note_step_for_scheduler(self.wrapped)
         reductions = self._reduce_for_step() if closure is None else []
         self.reducer.check_replicas()
+        if closure is not None:
+            return False
+        clip = self._find_clip(loss_scale.calling_scaler())
         reduction, unscale = self.reducer.reduction, None
         if self._unscale is not None and self._unscale[0] is reduction:
             unscale = self._unscale[1]
-        if reduction is None or (
-            unscale is None and (closure is not None or not self._may_defer())
-        ):
+        if reduction is None or (unscale is None and not self._may_defer(optimizer)):
             _finish(reductions)
+            if clip is not None:
+                clip.apply(parameters_of(optimizer))
             return False
         Optimizer.profile_hook_step(lambda _: self._defer(optimizer, reduction, unscale))(optimizer)
         return True
@@ -126,19 +133,54 @@ class Stepper:
                 "scaler.unscale_()"
             )
         reductions = self._reduce_for_step()
+        clip = self._find_clip(scaler)
         reduction, scale = self.reducer.reduction, loss_scale.of(self.reducer.rules.scaler)
         if self._unscale is not None and self._unscale[0] is reduction:
             return  # an interrupted step is being taken again
         if self.defers and not self.reducer.lost and reduction is not None and scale is not None:
             # These need the unscaled values now.
-            hooked = any(not hasattr(h, "gradwire_own") for h in private.step_pre_hooks(optimizer))
-            unsure = has_unscaled or hooked or self._slots.has_tables
-            name = f"{self.reducer.residuals.prefix}(overflow)"
-            if not reduction.may_overflow(name, unsure=unsure):
+            unsure = has_unscaled or _is_hooked(optimizer) or self._slots.has_tables
+            if not reduction.may_overflow(unsure=unsure or (clip is not None and clip.skips_step)):
                 self._unscale = reduction, scale.double().reciprocal().float()
                 private.declare_unscaled_and_finite(scaler, optimizer)
                 return
         _finish(reductions)
+
+    def squared_norm(self, scaler: GradScaler | None, counted: set[int]) -> Tensor:
+        """For the limit, which may ask at the step of another optimizer."""
+        if (optimizer := self._slots.optimizer) is None:
+            return squares.added([])
+        self.finish_updates()
+        reductions, own = self._reduce_for_step(), self.reducer.reduction
+        listed = {id(p): p for p in parameters_of(optimizer) if id(p) not in counted}
+        counted.update(listed)
+        scale = remaining = loss_scale.value_of(scaler)
+        if scaler is not None and private.has_unscaled(scaler, optimizer):
+            remaining = 1.0
+        terms = []
+        if own is not None:
+            terms.append(own.squared_norm(scale, remaining))
+            for bucket in own.transfers:
+                for parameter in bucket.parameters:
+                    listed.pop(id(parameter), None)
+        if listed:  # tables, what a newer optimizer reduces, and all on a rank that works alone
+            _finish([each for each in reductions if each is not own])
+            terms.append(squares.of_parameters(listed.values()) / remaining**2)
+        return squares.added(terms)
+
+    def describe(self) -> str:
+        return f"the {type(self.wrapped).__name__} of '{self._slots.first_name()}'"
+
+    def _find_clip(self, scaler: GradScaler | None) -> Clip | None:
+        rules = self.reducer.rules
+        if rules.limit is not None:
+            self._clip = rules.limit.clip_for(self, scaler or rules.scaler)
+        return self._clip
+
+    def _end_turn(self) -> None:
+        self._clip = None
+        if (limit := self.reducer.rules.limit) is not None:
+            limit.end_turn(self)
 
     def _reducers(self) -> list[Reducer]:
         """This optimizer's, and those of newer ones that share some of its parameters."""
@@ -170,6 +212,8 @@ class Stepper:
     def _evaluate(self, optimizer: Optimizer, closure: Closure) -> Any:
         loss = closure()
         _finish(self._reduce_for_step())
+        if (clip := self._find_clip(None)) is not None:
+            clip.apply(parameters_of(optimizer))
         # The line search of L-BFGS must take the same path on every rank.
         rules = self.reducer.rules
         if isinstance(optimizer, torch.optim.LBFGS) and rules.group.rank() >= 0:
@@ -179,10 +223,11 @@ class Stepper:
             )
         return loss
 
-    def _may_defer(self) -> bool:
-        reduction = self.reducer.reduction
-        is_in_flight = reduction is not None and not reduction.is_finished
-        return self.defers and is_in_flight and not self.reducer.lost
+    def _may_defer(self, optimizer: Optimizer) -> bool:
+        reduction, clip = self.reducer.reduction, self._clip
+        if not self.defers or self.reducer.lost or reduction is None or reduction.is_finished:
+            return False
+        return clip is None or not (clip.skips_step or _is_hooked(optimizer))
 
     def _defer(self, optimizer: Optimizer, reduction: Reduction, unscale: Tensor | None) -> None:
         def commit() -> None:
@@ -190,15 +235,25 @@ class Stepper:
             self._has_just_deferred = True
 
         assert self._deferred is not None
-        self._deferred.start(optimizer, reduction, self.reducer.order, unscale, commit)
+        if self._clip is not None and self._slots.has_tables:  # their store updates them now
+            self._clip.apply(filter(is_table, parameters_of(optimizer)))
+        self._deferred.start(optimizer, reduction, self.reducer.order, unscale, self._clip, commit)
 
     @private.never_compiled
     def _end_step(self, optimizer: Optimizer) -> None:
         self._unscale = None
         for reducer in self._reducers():
+            has_residuals, clip = bool(reducer.residuals), self._clip
             reducer.end_step(
-                taken=not (reducer.residuals and loss_scale.step_is_skipped(optimizer))
+                taken=not (has_residuals and loss_scale.step_is_skipped(optimizer)),
+                weight=clip.weight() if has_residuals and clip is not None else 1.0,
             )
+        self._end_turn()
+
+
+def _is_hooked(optimizer: Optimizer) -> bool:
+    """Whether a hook of the script's own may look at the gradients as the update would."""
+    return any(not hasattr(hook, "gradwire_own") for hook in private.step_pre_hooks(optimizer))
 
 
 def _finish(reductions: list[Reduction]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+import gradwire as gw
 from gradwire.torch.gradients import steps
 from gradwire.torch.ops import private
 from gradwire.torch.store.row_gradient import RowGradient
@@ -42,6 +43,11 @@ class Anchor(nn.Parameter):
         anchor.register_hook(rows.collect)  # type: ignore[no-untyped-call]
         anchor.register_post_accumulate_grad_hook(lambda _: rows.accumulate())  # type: ignore[no-untyped-call]
         return anchor
+
+    @property
+    def differs_by_rank(self) -> bool:
+        """Whether its gradient is this rank's own, though there are others."""
+        return not self.rows.is_shared and gw.size() > 1
 
     @property
     def grad(self) -> Tensor | None:

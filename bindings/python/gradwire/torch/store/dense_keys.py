@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 
 import gradwire as gw
@@ -106,7 +107,7 @@ class DenseKeys(hooks.Owner):
             is_sync = self._kv.mode == "sync"
             self.averages.start(self.active, Source.NEXT_ROUND if is_sync else Source.OWN)
 
-    def before_pass(self) -> None:
+    def before_pass(self, roots: Sequence[Node]) -> None:
         if self._kv.closed or not gw.is_initialized():
             return
         self._source_before_pass = self.averages.source

@@ -171,7 +171,7 @@ class _Tables:
         for table in filter(Table.is_trainable, list(self._by_key.values())):
             is_held = id(table.anchor) in parameter_ids
             if is_held or table.has_owner is None:
-                table.has_owner = is_held or steps.any_optimizer_holds([id(table.anchor)])
+                table.has_owner = is_held or bool(steps.optimizers_holding([id(table.anchor)]))
             if is_held or not table.has_owner:
                 due.append(table)
         return due
@@ -179,6 +179,9 @@ class _Tables:
     def before_step(self, step: steps.Step) -> None:
         if self._by_key and step.scaler is not None:
             require_unscaled(self.due(step.parameter_ids))
+
+    def before_update(self, step: steps.Step) -> None:
+        """Rows are pushed after the update, when nothing can edit them any more."""
 
     def after_step(self, step: steps.Step) -> None:
         due = self.due(step.parameter_ids) if self._by_key else []

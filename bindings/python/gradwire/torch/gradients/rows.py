@@ -1,0 +1,129 @@
+"""Reduces an embedding table's gradient by rows, to the very bits that the whole would give.
+
+The rows are found by their values, so whatever else has added to the gradient is reduced too. The
+ranks exchange their ids first, and then the rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import gradwire as gw
+from gradwire.handle import Handle, together
+from gradwire.torch.gradients.layout import Sending, Slot
+from gradwire.torch.gradients.relay import Relay
+from gradwire.torch.ops import operations
+from gradwire.torch.ops.operations import URGENT
+
+# The bytes of the rows, as a share of the whole table's, beyond which it is sent whole again. A
+# tied table's rows come on top of the whole.
+_MOST_TOUCHED, _MOST_CORRECTED = 0.9, 0.25
+_PART_ELEMENTS = 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """The part of a tied table's gradient that leaves before the lookups have added theirs."""
+
+    part: Tensor
+    total: Tensor
+    handle: Handle[Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    group: gw.Group
+    op: str
+    name: str
+    slot: Slot
+    priority: int
+
+    def send_touched(self, gradient: Tensor) -> Relay:
+        """Sends the rows that are not zero, and reduces in place."""
+        mine = _ids(gradient.contiguous().view(torch.uint8).amax(dim=1))
+
+        def send_rows(ids: Tensor) -> Handle[object]:
+            # A row that one rank has touched needs no sum, and so crosses each link only once.
+            ranks = torch.bincount(ids, minlength=len(gradient))
+            single, shared = ids[ranks[ids] == 1], _ids(ranks > 1)
+            row_bytes = gradient.nbytes / len(gradient)
+            sent = (len(single) + 2 * len(shared)) * row_bytes + ids.nbytes
+            self._keep_sending(sent <= _MOST_TOUCHED * 2 * gradient.nbytes)
+            values = _rows(gradient, mine[ranks[mine] == 1])
+            if self.op == "average":
+                values = _divided(values, self.group.size())
+            name = f"{self.name} (own rows)"
+            gathered = operations.allgather(self.group, values, name, priority=self.priority)
+            summed = self._reduce_rows(gradient, shared)
+            return together([gathered, summed]).then(
+                lambda parts: _put(_put(gradient, single, parts[0]), shared, parts[1])
+            )
+
+        return self._after_ids(mine, send_rows, gradient.device)
+
+    def send_head(self, part: Tensor, total: Tensor) -> Head:
+        handle = operations.allreduce(
+            self.group, part, total, self.name, self.op, priority=self.priority
+        )
+        return Head(part, total, handle)
+
+    def send_corrections(self, gradient: Tensor, head: Head, out: Tensor) -> Relay:
+        """Sends the rows in which `gradient` differs from its head on any rank."""
+        mine = _ids(_differs(gradient, head.part))
+
+        def send_rows(ids: Tensor) -> Handle[object]:
+            changed = torch.unique(ids)
+            self._keep_sending(0 < len(changed) <= _MOST_CORRECTED * len(gradient))
+            return together([head.handle, self._reduce_rows(gradient, changed)]).then(
+                lambda parts: _put(_copied(head.total, out), changed, parts[1])
+            )
+
+        return self._after_ids(mine, send_rows, gradient.device)
+
+    def _after_ids(
+        self, mine: Tensor, send_rows: Callable[[Tensor], Handle[object]], device: torch.device
+    ) -> Relay:
+        ids = operations.allgather(self.group, mine, f"{self.name} (ids)", priority=URGENT)
+        return Relay(ids, send_rows, device)
+
+    def _reduce_rows(self, gradient: Tensor, ids: Tensor) -> Handle[Tensor]:
+        values, name = _rows(gradient, ids), f"{self.name} (rows)"
+        return operations.allreduce(
+            self.group, values, values, name, self.op, priority=self.priority
+        )
+
+    def _keep_sending(self, is_worthwhile: bool) -> None:
+        if not is_worthwhile:
+            self.slot.wish = Sending.WHOLE
+
+
+def _ids(marks: Tensor) -> Tensor:
+    return marks.nonzero().view(-1).to("cpu", torch.int32)
+
+
+def _differs(gradient: Tensor, head: Tensor) -> Tensor:
+    """A mark for each row. any() is several times slower than the maximum of bytes."""
+    rows = len(gradient) if gradient.is_cuda else _PART_ELEMENTS // gradient.shape[1] + 1
+    pairs = zip(torch.split(gradient, rows), torch.split(head, rows), strict=True)
+    return torch.cat([(a != b).view(torch.uint8).amax(dim=1) for a, b in pairs])
+
+
+def _rows(gradient: Tensor, ids: Tensor) -> Tensor:
+    return gradient.index_select(0, ids.to(gradient.device, non_blocking=True))
+
+
+def _put(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    return table.index_copy_(0, ids.long().to(table.device, non_blocking=True), rows)
+
+
+def _copied(tensor: Tensor, out: Tensor) -> Tensor:
+    return out if out is tensor else out.copy_(tensor)
+
+
+def _divided(values: Tensor, divisor: int) -> Tensor:
+    # A GPU would multiply by the reciprocal of a plain number, and so round otherwise.
+    wide = torch.promote_types(values.dtype, torch.float32)
+    by = torch.full((), divisor, dtype=wide, device=values.device)
+    return (values.to(wide) / by).to(values.dtype)
