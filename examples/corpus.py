@@ -1,4 +1,4 @@
-"""Reads text as a sequence of words, and numbers them."""
+"""Reads text, whole or as a sequence of words, and numbers the words."""
 
 import codecs
 import re
@@ -14,14 +14,17 @@ _FORTUNES = Path("/usr/share/games/fortunes")
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
-def read_words(files: Sequence[Path]) -> list[str]:
-    """The words and punctuation of `files` in lower case; with no files, Debian's fortunes."""
-    if files:
-        return _split("\n".join(_read(path) for path in files))
-    fortunes = sorted(index.with_suffix("") for index in _FORTUNES.glob("*.dat"))
-    if not fortunes:
+def read_text(files: Sequence[Path]) -> str:
+    """The text of `files`, one after another; with no files, Debian's fortunes."""
+    chosen = files or sorted(index.with_suffix("") for index in _FORTUNES.glob("*.dat"))
+    if not chosen:
         raise DataError("name a text file with --text, or get the default: apt install fortunes")
-    return _split("\n".join(_read(path) for path in fortunes))
+    return "\n".join(map(_read, chosen))
+
+
+def read_words(files: Sequence[Path]) -> list[str]:
+    """The words and punctuation of read_text(), in lower case."""
+    return _split(read_text(files))
 
 
 def number(words: Sequence[str], most: int) -> tuple[list[int], list[str]]:
@@ -35,16 +38,16 @@ def _read(path: Path) -> str:
     content = path.read_bytes()
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows saves text
     try:
-        text = content.decode("utf-16" if wide else "utf-8")
+        text = content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = 1 + content.count(b"\n", 0, error.start)
+        line = 1 + error.object.count(b"\n", 0, error.start)
         raise DataError(
-            f"{path} is not UTF-8 text (line {line}, byte 0x{content[error.start]:02x}): "
+            f"{path} is not UTF-8 text (line {line}, byte 0x{error.object[error.start]:02x}): "
             "convert it, for example with iconv -f cp1252 -t utf-8"
         ) from None
     if "\0" in text:
         raise DataError(f"{path} is not UTF-8 text: it holds zero bytes")
-    return text
+    return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text))
 
 
 def _split(text: str) -> list[str]:

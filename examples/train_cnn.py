@@ -76,7 +76,7 @@ def train_epoch(
     mine = order[torch.arange(hvd.rank(), share * hvd.size(), hvd.size()) % len(order)]
     model.train()
     total = torch.zeros(())
-    for batch in training.progress(torch.split(mine, BATCH), epoch):
+    for batch in training.progress(torch.split(mine, BATCH), f"epoch {epoch}"):
         images, labels = data[batch]
         optimizer.zero_grad()
         loss = functional.cross_entropy(model(images), labels)
@@ -146,7 +146,7 @@ def main() -> None:
     for epoch in range(1, args.epochs + 1):
         order = torch.randperm(len(train), generator=shuffler)
         loss = train_epoch(model, optimizer, train, order, epoch)
-        report.end_epoch(loss=loss, accuracy=accuracy(model, test))
+        report.end_period(f"epoch {epoch}", loss=loss, accuracy=accuracy(model, test))
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def train_epoch(
 ) -> float:
     model.train()
     state, losses = None, []
-    for window in training.progress(batches, epoch):
+    for window in training.progress(batches, f"epoch {epoch}"):
         optimizer.zero_grad()
         loss, state = next_word_loss(model, window, state)
         torch.autograd.backward(loss)
@@ -131,7 +131,9 @@ def main() -> None:
     report = training.Report(args.json)
     for epoch in range(1, args.epochs + 1):
         loss = train_epoch(model, optimizer, train_batches, epoch)
-        report.end_epoch(loss=loss, perplexity=perplexity(model, held_out_batches))
+        report.end_period(
+            f"epoch {epoch}", loss=loss, perplexity=perplexity(model, held_out_batches)
+        )
 
 
 if __name__ == "__main__":

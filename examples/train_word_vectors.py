@@ -100,7 +100,7 @@ def main() -> None:
         for epoch in range(1, args.epochs + 1):
             batches = draw_batches(text, counts)
             total = torch.zeros(())
-            for step in training.progress(range(len(batches)), epoch):
+            for step in training.progress(range(len(batches)), f"epoch {epoch}"):
                 optimizer.zero_grad()
                 loss = model(batches[step])
                 if step + 1 < len(batches):
@@ -108,7 +108,9 @@ def main() -> None:
                 torch.autograd.backward(loss)
                 optimizer.step()
                 total += loss.detach()
-            report.end_epoch(loss=float(hvd.allreduce(total / len(batches), name="loss")))
+            report.end_period(
+                f"epoch {epoch}", loss=float(hvd.allreduce(total / len(batches), name="loss"))
+            )
         if hvd.rank() != 0:
             return  # this rank's shard goes on serving
         vectors = torch.from_numpy(kv.pull("inputs"))

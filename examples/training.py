@@ -51,11 +51,13 @@ def _output_file(text: str) -> Path:
     return path
 
 
-def argument_parser(description: str | None, epochs: int) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, **length: int) -> argparse.ArgumentParser:
+    """`length` is the default number of `epochs` or of `steps`."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--epochs", type=positive, default=epochs, help="default: %(default)s")
+    for unit, count in length.items():
+        parser.add_argument(f"--{unit}", type=positive, default=count, help="default: %(default)s")
     parser.add_argument(
         "--compression",
         type=_codec,
@@ -64,7 +66,7 @@ def argument_parser(description: str | None, epochs: int) -> argparse.ArgumentPa
         help="none (the default), fp16, bf16, 2bit:T, threshold:T or topk:R",
     )
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    parser.add_argument("--json", type=_output_file, help="also write each epoch's figures here")
+    parser.add_argument("--json", type=_output_file, help="also write the reported figures here")
     return parser
 
 
@@ -75,35 +77,35 @@ def share_the_cores() -> None:
         torch.set_num_threads(max(1, min(fair_share, len(os.sched_getaffinity(0)))))
 
 
-def progress(steps: Sequence[_T], epoch: int) -> Iterable[_T]:
+def progress(steps: Sequence[_T], label: str) -> Iterable[_T]:
     # mpirun's ranks never write to a terminal, so a bar that redraws seldom suits a log file too.
     bar: Iterable[_T] = tqdm(
-        steps, f"epoch {epoch}", leave=False, mininterval=1, unit="step", disable=gw.rank() != 0
+        steps, label, leave=False, mininterval=1, unit="step", disable=gw.rank() != 0
     )
     return bar
 
 
 class Report:
-    """Rank 0 prints a line an epoch, with the time it took and the bytes that this rank sent."""
+    """Rank 0 prints a line for each period, with its time and the bytes that this rank sent."""
 
     def __init__(self, json_file: Path | None) -> None:
         self._json_file = json_file
-        self._epochs: list[dict[str, float]] = []
+        self._periods: list[dict[str, float]] = []
         self._start = time.monotonic()
         self._bytes_sent: int = gw.stats()["bytes_sent"]
 
-    def end_epoch(self, **figures: float) -> None:
+    def end_period(self, label: str, **figures: float) -> None:
         now, total_bytes = time.monotonic(), gw.stats()["bytes_sent"]
         seconds, bytes_sent = now - self._start, total_bytes - self._bytes_sent
         self._start, self._bytes_sent = now, total_bytes
-        self._epochs.append({**figures, "bytes_sent": bytes_sent, "seconds": seconds})
+        self._periods.append({**figures, "bytes_sent": bytes_sent, "seconds": seconds})
         if gw.rank() != 0:
             return
         columns = [
-            f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4g}"
+            f"{name} {value:.2%}" if name == "accuracy" else f"{name.replace('_', ' ')} {value:.4g}"
             for name, value in figures.items()
         ]
         columns += [f"sent {tqdm.format_sizeof(bytes_sent, 'B')} a rank", f"{seconds:.1f} s"]
-        print(f"epoch {len(self._epochs)}: {', '.join(columns)}", flush=True)
+        print(f"{label}: {', '.join(columns)}", flush=True)
         if self._json_file is not None:
-            self._json_file.write_text(json.dumps(self._epochs, indent=2) + "\n")
+            self._json_file.write_text(json.dumps(self._periods, indent=2) + "\n")

@@ -100,6 +100,21 @@ def test_the_language_model_learns_a_repetitive_text(tmp_path):
     assert epochs[-1]["bytes_sent"] > 0
 
 
+def test_the_gpt_learns_a_repetitive_text(tmp_path):
+    (text := tmp_path / "text.txt").write_text("Über den Wolken, 雲の上, ist es still.\n" * 99)
+    job, reports = train("train_gpt.py", tmp_path / "report.json", "--text", text, "--steps", 45)
+    assert f"step 45: loss {reports[-1]['loss']:.4g}, held out loss" in job.stdout
+    assert reports[-1]["held_out_loss"] < reports[0]["held_out_loss"] / 3
+    assert reports[-1]["bytes_sent"] > 0
+
+
+def test_a_text_too_short_for_the_gpt_is_refused():
+    import train_gpt
+
+    with pytest.raises(train_gpt.training.DataError, match=r"has 5 bytes.* at least 1300"):
+        train_gpt.split("short")
+
+
 def test_bad_data_ends_an_example_with_a_message_and_no_traceback(tmp_path):
     job = run_python(None, EXAMPLES / "train_cnn.py", "--data", tmp_path, check=False)
     assert job.returncode == 1
@@ -144,6 +159,7 @@ def test_text_gives_the_same_words_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "text").write_bytes(text.encode(encoding))
     words = ["café", "don", "'t", "stop", ",", "हिन्दी", "東", "京"]
     assert corpus.read_words([tmp_path / "text"]) == words
+    assert corpus.read_text([tmp_path / "text"]) == text.replace("e\u0301", "é").replace("\r", "")
 
 
 def test_text_in_another_encoding_is_refused_with_its_line(tmp_path):

@@ -1,0 +1,123 @@
+"""Trains a small GPT on the bytes of a text, as transformers are trained: with tied embeddings,
+AdamW, a schedule and clipping. Each step overlaps the next one's forward pass.
+
+mpirun -n 2 --bind-to none python examples/train_gpt.py --text book.txt
+"""
+
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import corpus
+import gradwire.torch as hvd
+import training
+
+BATCH, CONTEXT = 8, 64  # passages on each rank, and the bytes in each
+WIDTH, HEADS, LAYERS = 128, 4, 2
+LEARNING_RATE, MAX_GRAD_NORM = 3e-3, 1.0
+HELD_OUT, MOST_HELD_OUT = 20, 512  # one passage in so many measures the loss, up to so many
+REPORTS = 10
+
+
+class Gpt(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = nn.Embedding(256, WIDTH)
+        self.positions = nn.Parameter(0.02 * torch.randn(CONTEXT, WIDTH))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                WIDTH, HEADS, 4 * WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
+            )
+            for _ in range(LAYERS)
+        )
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, 256, bias=False)
+        self.head.weight = nn.init.normal_(self.bytes.weight, std=0.02)
+
+    def forward(self, passages: Tensor) -> Tensor:
+        """The mean loss in guessing each byte from those before it."""
+        given, wanted = passages[:, :-1].long(), passages[:, 1:].long()
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        features = self.bytes(given) + self.positions
+        for block in self.blocks:
+            features = block(features, mask, is_causal=True)
+        return functional.cross_entropy(self.head(self.norm(features)).mT, wanted)
+
+
+def split(text: str) -> tuple[Tensor, Tensor]:
+    """Cuts the text into passages, and holds some out from all over it."""
+    content, length = text.encode(), CONTEXT + 1
+    count = len(content) // length
+    if count < HELD_OUT:
+        raise training.DataError(
+            f"the text has {len(content)} bytes, and training needs at least {HELD_OUT * length}"
+        )
+    passages = torch.frombuffer(bytearray(content[: count * length]), dtype=torch.uint8)
+    interval = max(HELD_OUT, count // MOST_HELD_OUT)
+    is_held_out = torch.arange(count) % interval == interval - 1
+    return passages.view(count, length)[~is_held_out], passages.view(count, length)[is_held_out]
+
+
+def rate_factor(steps: int, step: int) -> float:
+    """Rises over the first twentieth of the steps, and falls over the last third."""
+    return min(20 * (step + 1) / steps, 1, 3 * (steps - step) / steps)
+
+
+@torch.no_grad()
+def held_out_loss(model: nn.Module, passages: Tensor) -> float:
+    mine = passages[hvd.rank() :: hvd.size()]
+    total = model(mine) * len(mine) if len(mine) else torch.zeros(())
+    return float(hvd.allreduce(total, name="held-out loss", op=hvd.Sum)) / len(passages)
+
+
+def main() -> None:
+    parser = training.argument_parser(__doc__, steps=1000)
+    parser.add_argument(
+        "--text", type=Path, nargs="+", default=[], help="UTF-8 files (default: Debian's fortunes)"
+    )
+    args = parser.parse_args()
+    with training.exit_on_bad_data():
+        passages, held_out = split(corpus.read_text(args.text))
+
+    hvd.init()
+    training.share_the_cores()
+    torch.manual_seed(args.seed)
+    model = Gpt()
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.AdamW(model.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True),
+        model.named_parameters(),
+        compression=args.compression,
+        overlap_forward=model,
+        max_grad_norm=MAX_GRAD_NORM,
+    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, functools.partial(rate_factor, args.steps)
+    )
+
+    report, period = training.Report(args.json), -(-args.steps // REPORTS)
+    for first in range(0, args.steps, period):
+        steps, losses = range(first, min(first + period, args.steps)), []
+        label = f"step {steps.stop}"
+        for _ in training.progress(steps, f"to {label}"):
+            # Every rank draws all the batches, and takes its own.
+            batch = passages[torch.randint(len(passages), (hvd.size(), BATCH))[hvd.rank()]]
+            optimizer.zero_grad()
+            loss = model(batch)
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            losses.append(loss.detach())
+        report.end_period(
+            label,
+            loss=float(hvd.allreduce(torch.stack(losses).mean(), name="loss")),
+            held_out_loss=held_out_loss(model, held_out),
+            gradient_norm=optimizer.grad_norm(),
+        )
+
+
+if __name__ == "__main__":
+    main()
