@@ -85,8 +85,8 @@ class _Learner(Contender):
         self.calls = task.steps_a_turn
         torch.manual_seed(seed)
         self.model, optimizer = task.build()
-        wrapped, self._optimizer = entrant.distribute(self.model, optimizer)
-        self._losses, self._largest_norm = task.losses(wrapped), task.largest_norm
+        wrapped, self._optimizer = entrant.distribute(self.model, optimizer, task.largest_norm)
+        self._losses = task.losses(wrapped)
         self._steps = itertools.count(1)
         self.qualities: list[float] = []
 
@@ -94,8 +94,6 @@ class _Learner(Contender):
         optimizer = self._optimizer
         optimizer.zero_grad()
         torch.autograd.backward(next(self._losses))
-        if self._largest_norm is not None:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self._largest_norm)
         optimizer.step()
         if next(self._steps) % self.calls == 0:  # a turn pays for all its updates
             getattr(optimizer, "finish_updates", lambda: None)()

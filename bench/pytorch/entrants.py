@@ -22,12 +22,14 @@ SPARSEST = 1e-4  # the share of the bytes below which a codec cannot have used t
 EXACT_POWER_SGD_STEPS = 2  # the fewest that PyTorch allows
 WHOLE_MODEL_MIB = 1024
 
+#: Takes a model that is the same on every rank, its optimizer, and the norm to clip to, if any.
+Distribute = Callable[[nn.Module, Optimizer, float | None], tuple[nn.Module, Optimizer]]
+
 
 @dataclass(frozen=True)
 class Entrant:
     name: str
-    #: Takes a model that is the same on every rank, and its optimizer.
-    distribute: Callable[[nn.Module, Optimizer], tuple[nn.Module, Optimizer]]
+    distribute: Distribute
     least_share: float = 1.0
     warmups: int = 1
     overlaps: bool = False
@@ -52,21 +54,31 @@ def wrap_in_ddp(model: nn.Module, bucket_mib: int) -> DistributedDataParallel:
     return DistributedDataParallel(model, **options)
 
 
-def _hooked(
-    bucket_mib: int, hook: Any, make_state: Callable[[], object]
-) -> Callable[[nn.Module, Optimizer], tuple[nn.Module, Optimizer]]:
-    def distribute(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
-        wrapped = wrap_in_ddp(model, bucket_mib)
-        wrapped.register_comm_hook(make_state(), hook)
-        return wrapped, optimizer
+def _clipping(wrap: Callable[[nn.Module], nn.Module]) -> Distribute:
+    def distribute(
+        model: nn.Module, optimizer: Optimizer, max_norm: float | None
+    ) -> tuple[nn.Module, Optimizer]:
+        def clip(*_: object) -> None:
+            if max_norm is not None:
+                nn.utils.clip_grad_norm_(model.parameters(), max_norm, foreach=True)
+
+        optimizer.register_step_pre_hook(clip)
+        return wrap(model), optimizer
 
     return distribute
 
 
+def _hooked(bucket_mib: int, hook: Any, make_state: Callable[[], object]) -> Distribute:
+    def wrap(model: nn.Module) -> nn.Module:
+        wrapped = wrap_in_ddp(model, bucket_mib)
+        wrapped.register_comm_hook(make_state(), hook)
+        return wrapped
+
+    return _clipping(wrap)
+
+
 def ddp(bucket_mib: int) -> Entrant:
-    return Entrant(
-        f"DDP, {bucket_mib} MiB", lambda model, sgd: (wrap_in_ddp(model, bucket_mib), sgd)
-    )
+    return Entrant(f"DDP, {bucket_mib} MiB", _clipping(lambda each: wrap_in_ddp(each, bucket_mib)))
 
 
 def ddp_fp16(bucket_mib: int) -> Entrant:
@@ -85,8 +97,10 @@ def ddp_power_sgd(rank: int) -> Entrant:
     return Entrant(f"DDP with PowerSGD {rank}", distribute, SPARSEST, EXACT_POWER_SGD_STEPS + 1)
 
 
-def gradwire(codec: str = "none", *, overlap: bool = False) -> Entrant:
-    def distribute(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+def gradwire(codec: str = "none", *, overlap: bool = False, clips: bool = True) -> Entrant:
+    def distribute(
+        model: nn.Module, optimizer: Optimizer, max_norm: float | None
+    ) -> tuple[nn.Module, Optimizer]:
         # Biases stay exact, as the manual advises and as PowerSGD has them.
         codecs = {name: codec for name, each in model.named_parameters() if each.ndim > 1}
         return model, hvd.DistributedOptimizer(
@@ -94,19 +108,21 @@ def gradwire(codec: str = "none", *, overlap: bool = False) -> Entrant:
             model.named_parameters(),
             codecs.get,
             overlap_forward=model if overlap else None,
+            max_grad_norm=max_norm if clips else None,
         )
 
     name = "gradwire" + ", overlap" * overlap + f", {codec}" * (codec != "none")
+    name += "" if clips else ", unclipped"
     share = {"none": 1.0, "fp16": 0.5, "bf16": 0.5}.get(codec, SPARSEST)
     return Entrant(name, distribute, share, overlaps=overlap)
 
 
 def alone() -> Entrant:
-    return Entrant("no communication", lambda model, sgd: (model, sgd), least_share=0)
+    return Entrant("no communication", _clipping(lambda model: model), least_share=0)
 
 
 def parse(text: str) -> Entrant:
-    """ddp:MIB, fp16:MIB, powersgd:RANK, alone, gradwire[:CODEC] or overlap[:CODEC]."""
+    """ddp:MIB, fp16:MIB, powersgd:RANK, alone, gradwire[:CODEC], overlap[:CODEC] or unclipped."""
     kind, _, argument = text.partition(":")
     if kind in ("gradwire", "overlap"):
         gw.parse_compression(argument or "none")
@@ -116,4 +132,6 @@ def parse(text: str) -> Entrant:
         return numbered[kind](int(argument))
     if text == "alone":
         return alone()
+    if text == "unclipped":
+        return gradwire(overlap=True, clips=False)
     raise ValueError(text)

@@ -121,7 +121,7 @@ def _training_step(model: nn.Module, distributed: bool) -> Callable[[], None]:
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     if distributed:
         optimizer = hvd.DistributedOptimizer(
-            optimizer, model.named_parameters(), overlap_forward=model
+            optimizer, model.named_parameters(), overlap_forward=model, max_grad_norm=1.0
         )
     ids = torch.randint(50257, (8, 1025), device="cuda")
 
@@ -130,7 +130,8 @@ def _training_step(model: nn.Module, distributed: bool) -> Callable[[], None]:
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(ids)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if not distributed:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
     return step

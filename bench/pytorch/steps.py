@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import workloads
-from contest import Contender, Row, run_contest
+from contest import Contender, Row, hosts, run_contest
 from entrants import Entrant
 from guest import Guest, Twin
 from turns import training_step
@@ -19,15 +19,23 @@ def measure(
     model_name: str, entrants: Sequence[Entrant], rounds: int, samples: int, twin: Twin | None
 ) -> Row:
     contenders: list[Contender] = [Guest(twin, "trainer", model_name)] if twin else []
+    losses = []
     for entrant in entrants:
-        model, optimizer = entrant.distribute(*workloads.fresh(model_name, gw.rank()))
+        model, optimizer = workloads.fresh(model_name, gw.rank())
+        if entrant.least_share == 1 and hasattr(model, "losses"):
+            losses.append(model.losses)
+        limit = getattr(model, "max_grad_norm", None)
+        wrapped, optimizer = entrant.distribute(model, optimizer, limit)
         drain = optimizer.finish_updates if entrant.overlaps else None  # type: ignore[attr-defined]
-        step = training_step(model, optimizer)
+        step = training_step(wrapped, optimizer)
         contenders.append(
             Contender(entrant.name, step, drain, entrant.least_share, entrant.warmups)
         )
     run_contest(contenders, rounds, samples)
-    return _row(contenders, sum(parameter.nbytes for parameter in model.parameters()))
+    row = _row(contenders, getattr(model, "sent_bytes", sum(p.nbytes for p in model.parameters())))
+    if losses:  # of the exact contenders, over the steps that all have taken
+        row["loss_spread"] = float(np.ptp(list(zip(*losses, strict=False)), axis=1).max())
+    return row
 
 
 def measure_four_bytes(rounds: int, samples: int) -> Row:
@@ -48,6 +56,12 @@ def _row(contenders: Sequence[Contender], dense_bytes: int) -> Row:
     for name, key in (("gradwire", "speedup"), ("gradwire, overlap", "overlap_speedup")):
         if peers and name in samples:
             row[key] = min(float(np.median(seconds / samples[name])) for seconds in peers)
+    unclipped = samples.get("gradwire, overlap, unclipped")
+    if unclipped is not None and "gradwire, overlap" in samples:
+        row["over_unclipped"] = float(np.median(samples["gradwire, overlap"] / unclipped))
+    for each in row["contenders"]:
+        if each["name"] == "gradwire" and hosts() > 1:
+            row["bytes_ratio"] = each["link_bytes"] / (2 * (hosts() - 1) * dense_bytes)
     if peers and {"gradwire", "no communication"} <= samples.keys():
         local = samples["no communication"]
         added = min(float(np.median(seconds - local)) for seconds in peers)

@@ -1,5 +1,6 @@
 """The models that the comparison trains. Each returns its own loss, on a batch that it holds.
 
+A model with a `max_grad_norm` is clipped to it, and one with `sent_bytes` need send no more.
 Horovod's ranks import this too, under Python 3.9.
 """
 
@@ -11,7 +12,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ PROFILES = Path(__file__).resolve().parents[1] / "profiles"
 STANDARD_ELEMENTS = 15e6
 STANDARD_SECONDS = 0.502
 LEARNING_RATE = 1e-4
+GPT2_WORDS, TOUCHED_SHARE = 50257, 0.04
 
 
 class Stream:
@@ -58,9 +60,13 @@ class Host:
 
 
 class _Layer(nn.Module):
-    def __init__(self, device: Stream | Host, elements: int, forward_seconds: float) -> None:
+    def __init__(
+        self, device: Stream | Host, elements: int, forward_seconds: float, rows: int = 0
+    ) -> None:
         super().__init__()
-        rows = math.isqrt(elements)  # PowerSGD compresses only matrices, and square ones best
+        rows = rows or math.isqrt(
+            elements
+        )  # PowerSGD compresses only matrices, and square ones best
         self.weight = nn.Parameter(torch.zeros(rows, round(elements / rows)))
         self.device, self.forward_seconds = device, forward_seconds
         # Reused from step to step, as a GPU's caching allocator would. It is an array here, since
@@ -82,14 +88,18 @@ class _Wait(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         ctx.layer.device.backward(2 * ctx.layer.forward_seconds)
+        ctx.layer.gradient.flat[0] += 0.01  # once clipped in place, it would stay within the limit
         return upstream, torch.from_numpy(ctx.layer.gradient), None
 
 
 class Replay(nn.Module):
     """The standard replay of a profile: its tensors and their times, with no arithmetic."""
 
-    def __init__(self, profile: str, make_device: type[Stream | Host]) -> None:
+    def __init__(
+        self, profile: str, make_device: type[Stream | Host], max_grad_norm: float | None = None
+    ) -> None:
         super().__init__()
+        self.max_grad_norm = max_grad_norm
         with (PROFILES / f"{profile}.csv").open() as file:
             rows = [(int(r["elements"]), int(r["forward_macs"])) for r in csv.DictReader(file)]
         size_scale = STANDARD_ELEMENTS / sum(elements for elements, _ in rows)
@@ -101,6 +111,34 @@ class Replay(nn.Module):
 
     def forward(self) -> Any:
         return self.layers(torch.zeros(()))
+
+
+class TiedReplay(Replay):
+    """GPT-2's, clipped. Its first tensor is a table that is looked up, and is the head too."""
+
+    def __init__(self) -> None:
+        super().__init__("gpt2", Stream, max_grad_norm=1.0)
+        table, *rest = cast("list[_Layer]", self.layers)
+        # The profile counts the head's time with its last tensor.
+        seconds, rest[-1].forward_seconds = rest[-1].forward_seconds, table.forward_seconds
+        self.head = _Layer(table.device, table.weight.numel(), seconds, GPT2_WORDS)
+        self.layers = nn.Sequential(*rest)
+        self.ids = torch.randperm(GPT2_WORDS)[: round(TOUCHED_SHARE * GPT2_WORDS)]
+
+    def forward(self) -> Any:
+        return self.head(self.layers(nn.functional.embedding(self.ids, self.head.weight).sum()))
+
+
+class Table(nn.Embedding):
+    """An untied table of 50,000 x 256, of which a rank looks up 2,048 rows."""
+
+    def __init__(self) -> None:
+        super().__init__(50_000, 256)
+        self.ids = torch.randperm(self.num_embeddings)[:2048]
+        self.sent_bytes = self.weight[self.ids].nbytes
+
+    def forward(self) -> Tensor:  # type: ignore[override]
+        return super().forward(self.ids).square().mean()
 
 
 class Classifier(nn.Module):
@@ -142,10 +180,21 @@ def transformer() -> nn.Module:
     return Classifier(network, torch.randint(1000, (4, 64)), torch.randint(1000, (4 * 64,)))
 
 
+def distilgpt2() -> nn.Module:
+    import fine_tuning  # the only one that needs transformers, and a download
+
+    return fine_tuning.FineTune()
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "tiny-tensors": tiny_tensors,
     "cnn": cnn,
     "transformer": transformer,
+    "table": Table,
+    "distilgpt2": distilgpt2,
+    "clipped-replay-vgg19": functools.partial(Replay, "vgg19", Stream, 1.0),
+    "clipped-replay-resnet50": functools.partial(Replay, "resnet50", Stream, 1.0),
+    "clipped-replay-gpt2": TiedReplay,
     **{
         f"{kind}-{profile}": functools.partial(Replay, profile, device)
         for kind, device in (("replay", Stream), ("host-replay", Host))
@@ -161,4 +210,5 @@ def fresh(name: str, rank: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(rank)
     model = MODELS[name]()
     model.load_state_dict(weights)
-    return model, torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    sgd = functools.partial(torch.optim.SGD, model.parameters(), LEARNING_RATE)
+    return model, getattr(model, "make_optimizer", sgd)()
