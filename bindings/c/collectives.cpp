@@ -96,6 +96,7 @@ gw_status gw_squared_norm(gw_group* group, const char* const* members, size_t co
                           const char* name, const gw_tensor* out, gw_handle** handle) {
   return submit(handle, [&] {
     std::vector<std::string> names;
+    names.reserve(count);
     for (size_t i = 0; i < count; ++i) {
       names.emplace_back(not_null(not_null(members, "members")[i], "a member's name"));
     }

@@ -135,6 +135,9 @@ def test_a_cupy_array_gives_a_cupy_array(managed):
         {"scaled": True},
         {"scaled": True, "clip": 0.05},
         {"scaled": True, "compression": "2bit:0.002"},
+        {"max_grad_norm": 0.05},
+        {"max_grad_norm": 0.05, "scaled": True},
+        {"max_grad_norm": 0.05, "compression": "topk:0.05"},
         *({"compression": spec} for spec in ["fp16", "bf16", "threshold:0.002", "topk:0.05"]),
     ],
     ids=str,
@@ -148,10 +151,12 @@ def test_the_optimizer_trains_as_on_the_host(overlap, options):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("compression", [None, "2bit:0.002"])
-def test_the_host_runs_ahead_of_the_gpu(overlap, compression):
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "2bit:0.002"}, {"max_grad_norm": 1}], ids=str
+)
+def test_the_host_runs_ahead_of_the_gpu(overlap, options):
     model, inputs = small_model().cuda(), batch(0).cuda()
-    optimizer = distributed(model, overlap, compression=compression)
+    optimizer = distributed(model, overlap, **options)
     computed = torch.cuda.Event()
     for step in range(4):  # the first ones load kernels and allocate
         optimizer.zero_grad()
@@ -164,7 +169,27 @@ def test_the_host_runs_ahead_of_the_gpu(overlap, compression):
         was_ahead_after_step = not computed.query()
         torch.cuda.synchronize()
     assert was_ahead_after_backward
-    assert was_ahead_after_step or not (uses_nccl() or overlap)
+    assert was_ahead_after_step or not (uses_nccl() or (overlap and "max_grad_norm" not in options))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_table_s_rows_give_the_host_s_weights(monkeypatch, tied):
+    monkeypatch.setattr(gw, "local_size", lambda: 1)  # inside a host, GPUs send tables whole
+    results = []
+    for device in "cuda", "cpu":
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(3000, 32), nn.Tanh(), nn.Linear(32, 3000)).to(device)
+        if tied:
+            model[2].weight = model[0].weight
+        optimizer = distributed(model, overlap=True, max_grad_norm=0.05)
+        for step in range(5):
+            optimizer.zero_grad()
+            loss = model((batch(step).abs() * 99).long().to(device)).square().mean()
+            delay(5_000_000)
+            loss.backward()
+            optimizer.step()
+        results.append([value.cpu() for value in model.state_dict().values()])
+    torch.testing.assert_close(*results)
 
 
 @pytest.fixture
