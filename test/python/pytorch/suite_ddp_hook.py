@@ -158,7 +158,7 @@ def test_a_sharded_table_trains_and_is_clipped_inside_ddp():
         model = nn.Sequential(table, nn.Linear(1, 1, bias=False))
         nn.init.constant_(model[1].weight, 4)
         ddp = DDP(model)
-        ddp.register_comm_hook(*hvd.ddp_hook(ddp, "2bit:100"))
+        ddp.register_comm_hook(*hvd.ddp_hook(ddp, "2bit:100,error_feedback=false"))
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
         for _ in range(3):
             optimizer.zero_grad()
