@@ -20,7 +20,7 @@ enum class Payload : std::uint8_t {
   kDense,
   kDenseHalf,  // only the way to the owners, or only the way back
   kCoded,
-  kCodedByNccl,
+  kCodedAlike,  // whatever its size: over NCCL, or in a codec whose owners round their sums
 };
 
 struct AllreduceCase {

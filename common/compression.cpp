@@ -20,13 +20,21 @@ struct Spelling {
 };
 
 /// In the order of CodecKind.
-constexpr std::array<Spelling, 6> kSpellings = {
-    {{"none", 0}, {"fp16", 0}, {"bf16", 0}, {"2bit", 0.5}, {"threshold", 0.05}, {"topk", 0.01}}};
+constexpr std::array<Spelling, 9> kSpellings = {{{"none", 0},
+                                                 {"fp16", 0},
+                                                 {"bf16", 0},
+                                                 {"2bit", 0.5},
+                                                 {"threshold", 0.05},
+                                                 {"topk", 0.01},
+                                                 {"int8", 0},
+                                                 {"int4", 0},
+                                                 {"int2", 0}}};
 
 [[noreturn]] void refuse(std::string_view spec, std::string_view reason) {
   throw InvalidArgument(fmt::format(
-      "compression \"{}\": {}. Supported: none, fp16, bf16, 2bit[:T] and threshold[:T] with T > 0, "
-      "and topk[:R] with 0 < R <= 1; the last three may end in \",error_feedback=false\"",
+      "compression \"{}\": {}. Supported: none, fp16, bf16, int8, int4, int2, 2bit[:T] and "
+      "threshold[:T] with T > 0, and topk[:R] with 0 < R <= 1; all from int8 on may end in "
+      "\",error_feedback=false\". PyTorch's optimizers also take auto",
       spec, reason));
 }
 
@@ -74,9 +82,11 @@ Compression Compression::parse(std::string_view spec) {
   if (spelling == kSpellings.end()) refuse(spec, "unknown codec");
   Compression compression{static_cast<CodecKind>(spelling - kSpellings.begin()),
                           spelling->default_parameter};
-  if (spelling->default_parameter == 0 &&
-      (colon != std::string::npos || comma != std::string::npos)) {
-    refuse(spec, "this codec takes no parameter or option");
+  if (spelling->default_parameter == 0 && colon != std::string::npos) {
+    refuse(spec, "this codec takes no parameter");
+  }
+  if (!compression.keeps_residual() && comma != std::string::npos) {
+    refuse(spec, "this codec takes no option");
   }
   if (colon != std::string::npos) {
     const std::optional<double> number = parse_number(trim(codec.substr(colon + 1)));
@@ -98,9 +108,10 @@ void validate(const Compression& compression) {
 
 std::string to_string(const Compression& compression) {
   const Spelling& spelling = spelling_of(compression.kind);
-  if (spelling.default_parameter == 0) return std::string(spelling.name);
-  return fmt::format("{}:{}{}", spelling.name, compression.parameter,
-                     compression.error_feedback ? "" : ",error_feedback=false");
+  std::string text(spelling.name);
+  if (spelling.default_parameter != 0) text += fmt::format(":{}", compression.parameter);
+  const bool has_option = Compression{compression.kind}.keeps_residual();
+  return has_option && !compression.error_feedback ? text + ",error_feedback=false" : text;
 }
 
 }  // namespace gradwire

@@ -4,6 +4,8 @@ gradwire_layer(gradwire_compression
     cpu/decode_kernels.cpp
     cpu/encode_kernels.cpp
     cpu/half_codec.cpp
+    cpu/integer_codec.cpp
+    cpu/integer_kernels.cpp
     cpu/sparse_block.cpp
     cpu/sparse_codec.cpp
     cpu/top_k.cpp

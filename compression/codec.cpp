@@ -18,6 +18,10 @@ std::unique_ptr<Codec> make_codec(const Compression& compression) {
       return make_threshold_codec(static_cast<float>(compression.parameter));
     case CodecKind::kTopK:
       return make_top_k_codec(compression.parameter);
+    case CodecKind::kInt8:
+    case CodecKind::kInt4:
+    case CodecKind::kInt2:
+      return make_integer_codec(compression.integer_bits());
     case CodecKind::kNone:
       break;
   }

@@ -53,7 +53,11 @@ class Encoder {
 };
 
 /// Stateless. Methods that read blocks throw TransportError for a truncated or corrupt one. They
-/// add blocks left to right, and give the same bits however a tensor was cut into blocks.
+/// add blocks left to right, and give the same bits however a tensor was cut into blocks, if the
+/// cuts fall on multiples of 64 elements.
+///
+/// The integer codecs round each sum that travels on. What that leaves is added to `residual`: this
+/// rank's for those elements, which it must have encoded already. If that is null, it is lost.
 class Codec {
  public:
   virtual ~Codec() = default;
@@ -70,16 +74,18 @@ class Codec {
   /// Writes the block of a rank that has nothing to add, and returns its length.
   [[nodiscard]] virtual std::size_t encode_zeros(std::size_t count, Bytes block) const = 0;
 
-  /// Writes the sum of `blocks`, with no loss, as a block for a later merge, conclude or decode.
+  /// Writes the sum of `blocks` as a block for a later merge, conclude or decode.
   [[nodiscard]] virtual std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
-                                          Bytes merged) const = 0;
+                                          Bytes merged, float* residual) const = 0;
 
   /// Writes the sum of `blocks`, which cover all ranks, as the block for the way back.
   [[nodiscard]] virtual std::size_t conclude(std::span<const ConstBytes> blocks, std::size_t count,
-                                             Finish finish, Bytes concluded) const = 0;
+                                             Finish finish, Bytes concluded,
+                                             float* residual) const = 0;
 
   /// Writes the finished sum of `blocks` to `output` as `dtype`. They are either one concluded
-  /// block or what conclude would take: with the same `finish`, both give the same bits.
+  /// block or what conclude would take: with the same `finish`, both give the same bits, unless
+  /// conclude rounds.
   virtual void decode(std::span<const ConstBytes> blocks, std::size_t count, Finish finish,
                       DType dtype, std::byte* output) const = 0;
 };

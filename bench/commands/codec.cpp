@@ -1,5 +1,6 @@
 // What a codec costs without any network: encoding, adding and decoding, beside memcpy.
 #include "compression/codec.hpp"
+#include "compression/format/integers.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -23,7 +24,7 @@ class CodecTrial {
         codec_(make_codec(compression)),
         gradient_(gradient),
         count_(gradient.count()),
-        run_elements_(std::min(run_elements, count_)),
+        run_elements_(std::min(round_up(run_elements, kScaleGroup), count_)),
         room_bytes_(round_up(codec_->max_block_bytes(run_elements_, 2), kCacheLineBytes)),
         blocks_(divide_up(count_, run_elements_)),
         residual_(allocate_bytes(count_ * sizeof(float))),
@@ -53,7 +54,8 @@ class CodecTrial {
     for (std::size_t run = 0; run < blocks_.size(); ++run) {
       const std::size_t other = length(run) == run_elements_ ? (run + 1) % whole_runs() : run;
       const std::array pair = {blocks_[run], blocks_[other]};
-      std::ignore = codec_->conclude(pair, length(run), {2}, {concluded_.get(), room_bytes_});
+      std::ignore =
+          codec_->conclude(pair, length(run), {2}, {concluded_.get(), room_bytes_}, nullptr);
     }
   }
 
@@ -194,7 +196,10 @@ class CodecCommand final : public Command {
   int factor_ = 2;
   DType dtype_ = DType::kFloat32;
   /// One normal value in a hundred has a magnitude of 2.576 or more.
-  std::vector<Compression> compressions_ = {{CodecKind::kTwoBit, 0.5},
+  std::vector<Compression> compressions_ = {{CodecKind::kInt8},
+                                            {CodecKind::kInt4},
+                                            {CodecKind::kInt2},
+                                            {CodecKind::kTwoBit, 0.5},
                                             {CodecKind::kThreshold, 2.576},
                                             {CodecKind::kTopK, 0.01},
                                             {CodecKind::kFp16},

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "bench/store/cases.hpp"
+#include "bench/workload/reference_codec.hpp"
 #include "gradwire/store.hpp"
 
 namespace gradwire::bench {
@@ -75,7 +76,9 @@ std::size_t measure_dense(const StoreBench& bench, std::size_t bytes) {
 
   // Both have run equally often, so their residuals are equal too. Only allreduce rounds its sum.
   const CodecKind codec = bench.compression.kind;
-  const double tolerance = codec == CodecKind::kFp16 || codec == CodecKind::kBf16 ? 1e-2 : 1e-5;
+  const double tolerance = codec == CodecKind::kFp16 || codec == CodecKind::kBf16
+                               ? 1e-2
+                               : 1e-5 + rounding_of_sums(bench.compression, bench.job.size());
   const double wrong = bench.job.sum(count_wrong(pulled, reduced, 1, tolerance));
   add_row(bench, {{"case", "case", "", "dense"}, {"bytes", "size", "B", double(bytes), 0, 10}},
           scores, wrong);

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "bench/workload/elements.hpp"
+#include "compression/format/integers.hpp"
 #include "compression/format/sparse.hpp"
 
 namespace gradwire::bench {
@@ -21,6 +22,17 @@ void keep_largest(std::vector<float>& values, double ratio) {
   auto ties_left = std::count(magnitudes.begin(), end, cutoff);
   for (float& value : values) {
     if (std::abs(value) < cutoff || (std::abs(value) == cutoff && ties_left-- <= 0)) value = 0;
+  }
+}
+
+void round_groups(std::vector<float>& values, unsigned bits) {
+  for (std::size_t first = 0; first < values.size(); first += kScaleGroup) {
+    const auto group =
+        std::span(values).subspan(first, std::min(kScaleGroup, values.size() - first));
+    const auto [low, high] = std::ranges::minmax(group);
+    const float scale =
+        bfloat16_to_float(group_scale(std::min(low, 0.0F), std::max(high, 0.0F), bits));
+    for (float& value : group) value = level_of(value, inverse_of_scale(scale), bits) * scale;
   }
 }
 
@@ -53,9 +65,16 @@ std::vector<float> values_sent(const Compression& compression, const TensorView&
       sent[i] = sent_value(compression.kind, threshold, residual[i]);
     }
     if (compression.kind == CodecKind::kTopK) keep_largest(sent, compression.parameter);
+    if (const unsigned bits = compression.integer_bits()) round_groups(sent, bits);
     for (std::size_t i = 0; i < count; ++i) residual[i] -= sent[i];
   }
   return sent;
+}
+
+double rounding_of_sums(const Compression& compression, int ranks) {
+  // Six standard deviations of what three roundings and their residuals make of normal values.
+  const unsigned bits = compression.integer_bits();
+  return bits == 0 || ranks <= 2 ? 0 : std::ldexp(24 * std::sqrt(ranks), -static_cast<int>(bits));
 }
 
 }  // namespace gradwire::bench

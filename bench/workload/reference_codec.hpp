@@ -13,4 +13,8 @@ namespace gradwire::bench {
 std::vector<float> values_sent(const Compression& compression, const TensorView& gradient,
                                int steps);
 
+/// How far an allreduce of standard normal values may lie from the sum of values_sent, because an
+/// integer codec has rounded it again.
+double rounding_of_sums(const Compression& compression, int ranks);
+
 }  // namespace gradwire::bench

@@ -208,13 +208,15 @@ std::size_t Workload::count_wrong_compressed() const {
 
   // MPI adds in another order than gradwire, and float16 is coarse near zero.
   const double slack = 0x1p-22 * job_->size() * job_->max(largest) + 0x1p-24;
+  const double of_sums = rounding_of_sums(task_.compression, job_->size());
   const double relative = 1.01 * relative_rounding(task_);
   const double divisor = task_.op == ReduceOp::kAverage ? job_->size() : 1;
   std::size_t wrong = 0;
   for (std::size_t i = 0; i < sums.size(); ++i) {
     const double expected = sums[i] / divisor;
     const double error = std::abs(load_element(task_.dtype, output_.data, i) - expected);
-    if (std::isnan(error) || error > slack + relative * std::abs(expected)) ++wrong;
+    if (std::isnan(error) || error > slack + of_sums / divisor + relative * std::abs(expected))
+      ++wrong;
   }
   return wrong;
 }

@@ -109,7 +109,8 @@ int coded_parts(const Exchange& exchange, Payload payload, std::size_t typical_b
 
 Task allreduce_coded(Exchange& exchange, CodedReduction reduction, std::vector<CodedRun> runs,
                      std::size_t typical_bytes) {
-  const int parts = coded_parts(exchange, Payload::kCoded, typical_bytes);
+  const Payload payload = reduction.rounds_sums ? Payload::kCodedAlike : Payload::kCoded;
+  const int parts = coded_parts(exchange, payload, typical_bytes);
   CodedReducer reducer(exchange, reduction, runs, parts);
   Task task = parts == 1 ? swap_whole(exchange, reducer) : reduce_and_spread(exchange, reducer);
   co_await task;

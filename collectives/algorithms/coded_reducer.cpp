@@ -74,7 +74,7 @@ ConstBytes CodedReducer::contribute(int part) {
 ConstBytes CodedReducer::merge(int part, Blocks ranks) {
   return write_list(part, Level::kHost, ranks,
                     [this](const CodedRun& run, Blocks blocks, Bytes room) {
-                      return reduction_.codec->merge(blocks, run.range.count, room);
+                      return reduction_.codec->merge(blocks, run.range.count, room, run.residual);
                     });
 }
 
@@ -89,7 +89,8 @@ void CodedReducer::finish(int part, Blocks blocks) {
 ConstBytes CodedReducer::conclude(int part, Blocks blocks) {
   const ConstBytes concluded =
       write_list(part, Level::kAll, blocks, [this](const CodedRun& run, Blocks of_run, Bytes room) {
-        return reduction_.codec->conclude(of_run, run.range.count, reduction_.finish, room);
+        return reduction_.codec->conclude(of_run, run.range.count, reduction_.finish, room,
+                                          run.residual);
       });
   accept(part, concluded);
   return concluded;

@@ -12,7 +12,7 @@
 
 namespace gradwire {
 
-/// A run of one tensor. On a rank that has joined, `encoder` and `output` are null.
+/// A run of one tensor. On a rank that has joined, the pointers are null.
 struct CodedRun {
   Encoder* encoder = nullptr;
   /// Within the tensor.
@@ -21,6 +21,8 @@ struct CodedRun {
   std::byte* output = nullptr;
   /// See Shards.
   int owner = 0;
+  /// Of the run's first element, if the tensor keeps one and the codec rounds sums.
+  float* residual = nullptr;
   /// In a part: its index among the slice's runs.
   std::size_t origin = 0;
 };
@@ -32,6 +34,7 @@ struct CodedReduction {
   const Codec* codec = nullptr;
   DType dtype = DType::kFloat32;
   Finish finish;
+  bool rounds_sums = false;
 };
 
 class CodedReducer final : public Reducer {

@@ -24,13 +24,14 @@ class Shards {
   /// One shard.
   explicit Shards(std::size_t count = 0) : count_(count), length_(count) {}
 
-  /// The name picks the first owner, which spreads small tensors over the ranks.
+  /// The name picks the first owner, which spreads small tensors over the ranks. A prefix up to a
+  /// slash or a colon is left out: it numbers an optimizer, and so differs after a restart.
   Shards(std::size_t count, int ranks, std::string_view name)
       : count_(count),
         ranks_(static_cast<std::size_t>(ranks)),
         size_(std::clamp<std::size_t>(count / kLeastElements, 1, ranks_)),
         length_(size_ == 1 ? count : round_up(divide_up(count, size_), kAlignment)),
-        first_owner_(hash(name) % ranks_) {}
+        first_owner_(hash(name.substr(name.find_first_of("/:") + 1)) % ranks_) {}
 
   [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] int owner(std::size_t shard) const {

@@ -41,6 +41,9 @@ bool Coder::has_fixed_lengths() const {
 
 std::size_t Coder::frame_bytes_for(std::size_t count, int ranks) const {
   if (!has_fixed_lengths()) return frame_bytes(float_block_bytes(count));
+  if (const unsigned bits = compression_.integer_bits()) {
+    return frame_bytes(IntegersLayout(count, bits).bytes);
+  }
   if (compression_.kind != CodecKind::kTwoBit) return frame_bytes(half_block_bytes(count));
   return frame_bytes(two_bit_block_bytes(count, static_cast<std::uint64_t>(ranks)));
 }
@@ -72,13 +75,17 @@ void Coder::encode(Queue queue, std::span<const Encoding> runs) {
   }
   std::vector<EncodeTwoBit> two_bit;
   std::vector<EncodeHalves> halves;
+  std::vector<EncodeIntegers> integers;
   for (const Encoding& run : runs) {
-    if (compression_.kind == CodecKind::kTwoBit) {
+    if (const unsigned bits = compression_.integer_bits()) {
+      integers.push_back({run_of(run), bits, run.frame + kFrameLeadBytes});
+    } else if (compression_.kind == CodecKind::kTwoBit) {
       two_bit.push_back({run_of(run), parameter, run.frame + kFrameLeadBytes});
     } else {
       halves.push_back({run_of(run), half_type_of(compression_), run.frame + kFrameLeadBytes});
     }
   }
+  launch_all(context_, queue, integers);
   launch_all(context_, queue, two_bit);
   launch_all(context_, queue, halves);
 }
@@ -144,18 +151,27 @@ void Coder::sum_dense(Queue queue, std::span<const Summing> sums, Finish finish,
   const DType half_type = half_type_of(compression_);
   std::vector<SumPlanes> planes;
   std::vector<SumHalves> halves;
+  std::vector<SumIntegers> integers;
+  std::vector<RoundSum> rounded;
+  const unsigned bits = compression_.integer_bits();
   for (const Summing& sum : sums) {
     const Terms terms = terms_of(sum, corrupt_flag());
     std::byte* const block = result_type ? nullptr : sum.to + kFrameLeadBytes;
     const Result result{result_type ? sum.to : block + kBlockHeaderBytes,
                         result_type.value_or(half_type), finish};
-    if (compression_.kind == CodecKind::kTwoBit) {
+    if (bits > 0 && result_type) {
+      integers.push_back({terms, bits, result});
+    } else if (bits > 0) {
+      rounded.push_back({terms, bits, block, sum.residual});
+    } else if (compression_.kind == CodecKind::kTwoBit) {
       planes.push_back(
           {terms, static_cast<float>(compression_.parameter), result, block, sum.blocks});
     } else {
       halves.push_back({terms, half_type, result, block});
     }
   }
+  launch_all(context_, queue, integers);
+  launch_all(context_, queue, rounded);
   launch_all(context_, queue, planes);
   launch_all(context_, queue, halves);
 }

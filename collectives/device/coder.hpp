@@ -43,6 +43,8 @@ struct Summing {
   std::byte* to = nullptr;
   /// As in Encoding, for conclude.
   std::uint64_t* length = nullptr;
+  /// As in Codec::conclude.
+  float* residual = nullptr;
 };
 
 /// Holds the scratch of what it has launched: keep it until that has run. Runs are not empty.

@@ -55,13 +55,15 @@ class ArrivedBlocks final : public Encoder {
   std::map<std::size_t, ConstBytes> blocks_;
 };
 
-/// The host's codec, except that what it is asked to decode is kept for the GPU.
+/// The host's codec, except that what it is asked to decode is kept for the GPU. So is a sum that
+/// it rounds: the GPU rounds that once more, for the sake of its residual.
 class UploadingCodec final : public Codec {
  public:
   struct Kept {
     std::vector<ConstBytes> blocks;
     std::size_t count;
     std::byte* output;
+    float* residual;
   };
 
   UploadingCodec(const Codec& host, std::vector<Kept>& kept) : host_(host), kept_(kept) {}
@@ -77,22 +79,30 @@ class UploadingCodec final : public Codec {
     return host_.encode_zeros(count, block);
   }
   [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
-                                  Bytes merged) const override {
-    return host_.merge(blocks, count, merged);
+                                  Bytes merged, float* residual) const override {
+    if (residual != nullptr && blocks.size() > 1) keep(blocks, count, nullptr, residual);
+    return host_.merge(blocks, count, merged, nullptr);
   }
   [[nodiscard]] std::size_t conclude(std::span<const ConstBytes> blocks, std::size_t count,
-                                     Finish finish, Bytes concluded) const override {
-    return host_.conclude(blocks, count, finish, concluded);
+                                     Finish finish, Bytes concluded,
+                                     float* residual) const override {
+    if (residual != nullptr) keep(blocks, count, nullptr, residual);
+    return host_.conclude(blocks, count, finish, concluded, nullptr);
   }
   void decode(std::span<const ConstBytes> blocks, std::size_t count, Finish /*finish*/,
               DType /*dtype*/, std::byte* output) const override {
-    for (const ConstBytes block : blocks) {
-      require_block(block_bytes(read_header(block), count) == block.size());
-    }
-    kept_.push_back({{blocks.begin(), blocks.end()}, count, output});
+    keep(blocks, count, output, nullptr);
   }
 
  private:
+  void keep(std::span<const ConstBytes> blocks, std::size_t count, std::byte* output,
+            float* residual) const {
+    for (const ConstBytes block : blocks) {
+      require_block(block_bytes(read_header(block), count) == block.size());
+    }
+    kept_.push_back({{blocks.begin(), blocks.end()}, count, output, residual});
+  }
+
   const Codec& host_;
   std::vector<Kept>& kept_;
 };
@@ -101,9 +111,9 @@ void decode_on_device(DeviceSlice& device_slice, const CodedSlice& slice,
                       std::span<const UploadingCodec::Kept> kept) {
   std::vector<Summing> sums;
   std::size_t bytes = 0;
-  for (const auto& [blocks, count, output] : kept) {
+  for (const auto& [blocks, count, output, residual] : kept) {
     const std::size_t frame = frame_bytes(std::ranges::max(blocks, {}, &ConstBytes::size).size());
-    sums.push_back({nullptr, frame, frame, blocks.size(), count, output});
+    sums.push_back({nullptr, frame, frame, blocks.size(), count, output, nullptr, residual});
     bytes += frame * blocks.size();
   }
   // A power of two, because the lengths of sparse blocks change from step to step.
@@ -118,8 +128,15 @@ void decode_on_device(DeviceSlice& device_slice, const CodedSlice& slice,
     }
   }
   device_slice.context().copy(Queue::kOut, pinned, on_device, bytes);
-  device_slice.make_coder(slice.compression)
-      .decode(Queue::kOut, sums, slice.reduction.finish, slice.reduction.dtype);
+  Coder& coder = device_slice.make_coder(slice.compression);
+  // One at a time, since a host's sum and the whole one add to the same residual.
+  for (Summing sum : sums) {
+    if (sum.residual == nullptr) continue;
+    sum.to = device_slice.scratch(Space::kDevice, sum.frame_bytes);
+    coder.conclude(Queue::kOut, {&sum, 1}, {});
+  }
+  std::erase_if(sums, [](const Summing& sum) { return sum.residual != nullptr; });
+  coder.decode(Queue::kOut, sums, slice.reduction.finish, slice.reduction.dtype);
 }
 
 }  // namespace
@@ -159,7 +176,8 @@ Task run_staged(DeviceSlice& device_slice, CodedSlice slice) {
 
   std::vector<UploadingCodec::Kept> kept;
   const UploadingCodec codec(*slice.reduction.codec, kept);
-  const CodedReduction reduction{&codec, slice.reduction.dtype, slice.reduction.finish};
+  CodedReduction reduction = slice.reduction;
+  reduction.codec = &codec;
   Task on_host =
       allreduce_coded(device_slice.exchange(), reduction, slice.runs, slice.typical_bytes);
   co_await on_host;

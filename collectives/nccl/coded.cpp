@@ -38,7 +38,7 @@ class CodedExchange {
         size_(device_slice.exchange().fabric().job_ranks.size()),
         parts_(sort_into_parts(
             slice.runs,
-            coded_parts(device_slice.exchange(), Payload::kCodedByNccl, slice.typical_bytes))) {
+            coded_parts(device_slice.exchange(), Payload::kCodedAlike, slice.typical_bytes))) {
     for (const std::vector<CodedRun>& part : parts_) {
       rank_layouts_.push_back(lay_out(part, 1));
       sum_layouts_.push_back(lay_out(part, static_cast<int>(size_)));
@@ -153,7 +153,7 @@ class CodedExchange {
     for (std::size_t i = 0; i < first.runs(); ++i) {
       const CodedRun& run = parts_[part][i];
       sums.push_back({first.frame(i), first.offsets->back(), first.room(i), blocks, run.range.count,
-                      run.output});
+                      run.output, nullptr, run.residual});
     }
     return sums;
   }

@@ -7,66 +7,19 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compression/cpu/encode_kernels.cpp"
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
-#include "common/half-inl.hpp"
+#include "compression/cpu/corrected-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace gradwire::HWY_NAMESPACE {
 namespace {
-
-using Floats = hn::ScalableTag<float>;
-constexpr Floats kD;
-constexpr std::size_t kLanes = hn::MaxLanes(kD);
 
 HWY_INLINE PlaneWord bits_of(hn::Mask<Floats> mask) {
   PlaneWord word = 0;
   hn::StoreMaskBits(kD, mask, reinterpret_cast<std::uint8_t*>(&word));
   return word;
 }
-
-/// A plain store into a second array would first fetch the old contents, a third more traffic.
-/// Nothing reads the new residual before the next step, so it may as well pass the cache by.
-HWY_INLINE bool streams_residual(const Gradient& run) {
-  const auto [before, after] = run.residual;
-  return after != before && reinterpret_cast<std::uintptr_t>(after) % kCacheLineBytes == 0;
-}
-
-/// The processor's own prefetcher stops at the end of each page.
-HWY_INLINE void prefetch_word(const Gradient& run, std::size_t first) {
-  constexpr std::size_t kAheadElements = 512;
-  constexpr std::size_t kLineElements = kCacheLineBytes / sizeof(float);
-  const std::size_t element_bytes = is_half(run.dtype) ? 2 : 4;
-  const auto [before, after] = run.residual;
-  for (std::size_t i = 0; i < kPlaneWordBits; i += kLineElements) {
-    hwy::Prefetch(run.data + (first + i + kAheadElements) * element_bytes);
-    if (before != nullptr) hwy::Prefetch(before + first + i + kAheadElements);
-    if (after != before && !streams_residual(run))
-      hwy::Prefetch(after + first + i + kAheadElements);
-  }
-}
-
-/// A vector of elements before encoding.
-struct Corrected {
-  HWY_INLINE Corrected(const Gradient& run, std::size_t index)
-      : residual(run.residual.before == nullptr ? hn::Zero(kD)
-                                                : hn::LoadU(kD, run.residual.before + index)),
-        x(hn::Add(residual,
-                  hn::Mul(hn::Set(kD, run.prescale), load_floats(kD, run.dtype, run.data, index)))),
-        finite(hn::Le(hn::Abs(x), hn::Set(kD, std::numeric_limits<float>::max()))) {}
-
-  HWY_INLINE void keep(hn::Vec<Floats> unsent, const Gradient& run, std::size_t index) const {
-    if (run.residual.after == nullptr) return;
-    const auto kept = hn::IfThenElse(finite, unsent, residual);
-    if (streams_residual(run)) return hn::Stream(kept, kD, run.residual.after + index);
-    hn::StoreU(kept, kD, run.residual.after + index);
-  }
-
-  hn::Vec<Floats> residual;
-  hn::Vec<Floats> x;
-  hn::Mask<Floats> finite;
-};
 
 // Kernels take a Gradient by value: a store through std::byte* could change one behind a reference.
 

@@ -53,7 +53,7 @@ class HalfCodec final : public Codec {
   }
 
   [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
-                                  Bytes merged) const override {
+                                  Bytes merged, float* /*residual*/) const override {
     const std::vector<FloatArray> terms = read_terms(blocks, count);
     if (terms.size() == 1 && terms[0].dtype == half_type_) {
       return write_sum(terms, count, {}, BlockForm::kHalves, half_type_, merged);
@@ -62,7 +62,8 @@ class HalfCodec final : public Codec {
   }
 
   [[nodiscard]] std::size_t conclude(std::span<const ConstBytes> blocks, std::size_t count,
-                                     Finish finish, Bytes concluded) const override {
+                                     Finish finish, Bytes concluded,
+                                     float* /*residual*/) const override {
     return write_sum(read_terms(blocks, count), count, finish, BlockForm::kFinishedHalves,
                      half_type_, concluded);
   }

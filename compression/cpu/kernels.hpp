@@ -37,6 +37,13 @@ inline void keep_unsent(const Gradient& gradient, std::size_t index, float x, fl
 /// Writes the two planes of `run`, and updates its residual.
 void quantize_run(const Gradient& run, float threshold, std::byte* planes);
 
+/// Writes the levels and scales of `run`, as format/integers.hpp has them, and updates its
+/// residual.
+void round_to_integers(const Gradient& run, unsigned bits, std::byte* levels, std::byte* scales);
+/// Adds what whole groups stand for to `sums`.
+void add_integers(const std::byte* levels, const std::byte* scales, unsigned bits,
+                  std::size_t groups, float* sums);
+
 /// The elements that a codec works on at a time, so that its scratch data stay in the L1 cache.
 inline constexpr std::size_t kTileElements = 2048;
 

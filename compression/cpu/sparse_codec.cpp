@@ -97,7 +97,7 @@ class SparseCodec : public Codec {
   }
 
   [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
-                                  Bytes merged) const final {
+                                  Bytes merged, float* /*residual*/) const final {
     SparseWriter writer(merged, count);
     sum_tiles(blocks, count, [&](const Gradient& sum, std::size_t /*first*/) {
       writer.append_large(sum, kLeastNonzeroMagnitude);
@@ -107,8 +107,9 @@ class SparseCodec : public Codec {
 
   /// The sums travel back as they are, and decode finishes them.
   [[nodiscard]] std::size_t conclude(std::span<const ConstBytes> blocks, std::size_t count,
-                                     Finish /*finish*/, Bytes concluded) const final {
-    return merge(blocks, count, concluded);
+                                     Finish /*finish*/, Bytes concluded,
+                                     float* /*residual*/) const final {
+    return merge(blocks, count, concluded, nullptr);
   }
 
   void decode(std::span<const ConstBytes> blocks, std::size_t count, Finish finish, DType dtype,

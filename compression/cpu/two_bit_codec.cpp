@@ -66,7 +66,7 @@ class TwoBitCodec final : public Codec {
   }
 
   [[nodiscard]] std::size_t merge(std::span<const ConstBytes> blocks, std::size_t count,
-                                  Bytes merged) const override {
+                                  Bytes merged, float* /*residual*/) const override {
     const Terms terms = read_terms(blocks, count);
     const std::size_t bytes = two_bit_block_bytes(count, terms.ranks);
     std::byte* const planes = write_header(merged, {BlockForm::kPlanes, terms.ranks}, bytes);
@@ -79,8 +79,9 @@ class TwoBitCodec final : public Codec {
 
   /// The levels travel back as they are, and decode finishes them.
   [[nodiscard]] std::size_t conclude(std::span<const ConstBytes> blocks, std::size_t count,
-                                     Finish /*finish*/, Bytes concluded) const override {
-    return merge(blocks, count, concluded);
+                                     Finish /*finish*/, Bytes concluded,
+                                     float* /*residual*/) const override {
+    return merge(blocks, count, concluded, nullptr);
   }
 
   void decode(std::span<const ConstBytes> blocks, std::size_t count, Finish finish, DType dtype,

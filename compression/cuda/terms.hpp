@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compression/cuda/values.hpp"
+#include "compression/format/integers.hpp"
 #include "compression/format/sparse.hpp"
 #include "compression/format/two_bit.hpp"
 
@@ -13,6 +14,9 @@ constexpr std::size_t block_bytes(BlockHeader header, std::size_t count) {
   if (header.form == BlockForm::kEntries) return EntriesLayout(count, header.number).bytes;
   if (header.form == BlockForm::kPlanes && header.number <= kMaxSummedRanks) {
     return two_bit_block_bytes(count, header.number);
+  }
+  if (header.form == BlockForm::kIntegers && header.number <= 8) {
+    return IntegersLayout(count, static_cast<unsigned>(header.number)).bytes;
   }
   if (header.number != 0) return SIZE_MAX;
   if (header.form == BlockForm::kFloats) return float_block_bytes(count);

@@ -22,12 +22,14 @@ enum class BlockForm : std::uint8_t {
   kPlanes,
   /// The elements that are not zero: see sparse.hpp.
   kEntries,
+  /// Small whole numbers, and their scales: see integers.hpp.
+  kIntegers,
 };
 
 /// Travels as one little-endian word, with the form in its lowest byte.
 struct BlockHeader {
   BlockForm form{};
-  /// The ranks summed in kPlanes, the entries in kEntries, and otherwise zero.
+  /// The ranks summed in kPlanes, the entries in kEntries, the bits of kIntegers, or else zero.
   std::uint64_t number = 0;
 
   [[nodiscard]] constexpr std::uint64_t pack() const {

@@ -28,6 +28,8 @@ struct Stats {
   std::uint64_t negotiation_bytes = 0;
   /// Time that callers spent waiting for operations.
   double seconds_blocked = 0;
+  /// Time in which slices of collectives were in flight, which no late rank adds to.
+  double seconds_in_transfer = 0;
   /// For each rank of the job, the operations and store rounds that it was the last to submit to.
   std::vector<std::uint64_t> times_last{};
 
@@ -82,6 +84,8 @@ class Runtime : public Group {
 
   [[nodiscard]] Stats stats() const;
   [[nodiscard]] Info info() const;
+  /// Adds a plugin's line to this rank's log, at the level `info`.
+  void log(const std::string& line) const;
 
   /// Leaves the job, and blocks until the other ranks have too, for as long as they answer. What
   /// this rank has submitted may still finish; other operations that need it fail with PeerError.

@@ -206,6 +206,10 @@ Stats Runtime::stats() const {
   return stats;
 }
 
+void Runtime::log(const std::string& line) const {
+  driver_->connection().log(Severity::kInfo, line);
+}
+
 Info Runtime::info() const {
   const Connection& connection = driver_->connection();
   const gpu::CudaStatus cuda = gpu::cuda_status();

@@ -102,9 +102,9 @@ class DeviceRunner final : public Runner {
     context.copy(gpu::Queue::kIn, running.on_device->original, input);
   }
 
-  [[nodiscard]] gpu::CodedSlice coded(const RunningSlice& slice) const {
+  static gpu::CodedSlice coded(const RunningSlice& slice) {
     gpu::CodedSlice made{slice.first().agreed.descriptor().compression, slice.coded_reduction(),
-                         slice.bytes, slice.coded_runs()};
+                         slice.bytes};
     for (const auto& [running, units] : slice.segments) {
       gpu::Source& source = running->on_device->source;
       if (running->submitted() != nullptr && source.gradient.data == nullptr && units.count > 0) {
@@ -112,12 +112,15 @@ class DeviceRunner final : public Runner {
       }
       made.sources.insert(made.sources.end(), running->plan->shards.size(), &source);
     }
+    made.runs = slice.coded_runs();
     return made;
   }
 
   // Queue::kOut is behind all of the operation's work. A caller's stream may wait for that now.
   void hand_over(const std::shared_ptr<gpu::Context>& context, RunningOperation& running) const {
     Operation* const submitted = running.submitted();
+    // Whatever touches a residual next does so on Queue::kIn.
+    if (running.residual_of_sums != nullptr) context->order(gpu::Queue::kOut, gpu::Queue::kIn);
     if (submitted == nullptr || running.error) return;
     const TensorView& output = running.tensors.output;
     if (running.squares) {

@@ -111,13 +111,16 @@ void Executor::enter_window(const Slice& slice) {
 void Executor::leave_window(const InFlight& ended, std::size_t link_bytes) {
   const Slice& slice = ended.slice;
   const RunningOperation& running = running_.at(slice.segments.front().operation);
+  // The time of a slice that waited for its tensor to be computed says nothing of the link.
+  const Operation* const last = running_.at(slice.segments.back().operation).submitted();
+  const bool waited = last != nullptr && last->readiness;
+  const TimePoint now = host_.now();
+  const TimePoint since = std::max(ended.issued_at, std::exchange(counted_until_, now));
+  if (!waited && since < now) host_.stats().seconds_in_transfer += to_seconds(now - since);
   if (is_on_device(running)) --device_slices_in_flight_;
   if (running.plan->is_cut_for_nccl) {
     --nccl_slices_in_flight_;
     nccl_bytes_in_flight_ -= slice.bytes;
-    // The time of a slice that waited for its tensor to be computed says nothing of the link.
-    const Operation* const last = running_.at(slice.segments.back().operation).submitted();
-    const bool waited = last != nullptr && last->readiness;
     return nccl_pacer_.on_finish(ended.issued_at, host_.now(), waited ? 0 : slice.bytes);
   }
   bytes_in_flight_ -= is_on_device(running) ? slice.bytes / 2 : slice.bytes;

@@ -97,6 +97,8 @@ class Executor {
   std::size_t nccl_slices_in_flight_ = 0;
   std::size_t device_slices_in_flight_ = 0;
   TimePoint last_progress_{};
+  /// The end of the time that Stats::seconds_in_transfer has counted.
+  TimePoint counted_until_{};
   /// The one being issued. It is a member so that its memory is reused.
   RunningSlice slice_;
 };

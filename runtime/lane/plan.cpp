@@ -80,7 +80,7 @@ class AllreducePlan final : public ElementwisePlan {
                            ? kMaxCodedUnitsByNccl
                            : kMaxCodedUnitsPerRank * static_cast<std::size_t>(std::min(ranks, 64));
     // Where even the largest slice is swapped whole, every rank adds all of it.
-    const AllreduceCase largest{.ranks = ranks, .payload = Payload::kCodedByNccl};
+    const AllreduceCase largest{.ranks = ranks, .payload = Payload::kCodedAlike};
     fix_owners(agreed, choose_algorithm(largest) == Algorithm::kOneHop ? 1 : ranks);
   }
 

@@ -9,12 +9,13 @@
 
 namespace gradwire {
 
-Gradient RunningOperation::start_gradient() const {
+Gradient RunningOperation::start_gradient() {
   const TensorView& input = tensors.input;
   Residual* const kept = submitted()->residual.get();
+  const Feedback feedback = kept != nullptr ? kept->feedback_for(input) : Feedback{};
+  if (agreed.descriptor().compression.integer_bits() > 0) residual_of_sums = feedback.after;
   return {static_cast<const std::byte*>(input.data), input.dtype, input.count(),
-          static_cast<float>(agreed.descriptor().prescale),
-          kept != nullptr ? kept->feedback_for(input) : Feedback{}};
+          static_cast<float>(agreed.descriptor().prescale), feedback};
 }
 
 Collective RunningSlice::collective() const {
@@ -28,7 +29,10 @@ Collective RunningSlice::collective() const {
 
 CodedReduction RunningSlice::coded_reduction() const {
   const Reduction& dense = plan().collective.reduction;
-  return {plan().codec.get(), dense.dtype, {dense.divisor, static_cast<float>(dense.postscale)}};
+  return {plan().codec.get(),
+          dense.dtype,
+          {dense.divisor, static_cast<float>(dense.postscale)},
+          first().agreed.descriptor().compression.integer_bits() > 0};
 }
 
 std::vector<CodedRun> RunningSlice::coded_runs() const {
@@ -38,8 +42,10 @@ std::vector<CodedRun> RunningSlice::coded_runs() const {
     const Shards& shards = running->plan->shards;
     for (std::size_t shard = 0; shard < shards.size(); ++shard) {
       const Range elements = shards.elements(shard, units);
+      float* const residual = running->residual_of_sums;
       runs.push_back({running->encoder.get(), elements,
-                      plan().region(running->tensors.output, elements).data, shards.owner(shard)});
+                      plan().region(running->tensors.output, elements).data, shards.owner(shard),
+                      residual == nullptr ? nullptr : residual + elements.offset});
     }
   }
   return runs;

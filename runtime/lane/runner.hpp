@@ -26,7 +26,7 @@ struct RunningOperation {
   /// Null on a rank that has joined.
   [[nodiscard]] Operation* submitted() const { return agreed.operation.get(); }
   /// Once, at the first slice and no sooner: a refused operation must leave its residual alone.
-  [[nodiscard]] Gradient start_gradient() const;
+  [[nodiscard]] Gradient start_gradient();
 
   AgreedOperation agreed;
   std::unique_ptr<const Plan> plan{};
@@ -36,6 +36,9 @@ struct RunningOperation {
   std::size_t units_left = 0;
   /// It fails on this rank alone, and only at its end.
   std::exception_ptr error{};
+
+  /// From its first slice on, where what is left of a rounded sum goes.
+  float* residual_of_sums = nullptr;
 
   /// Set for an allreduce in a norm.
   std::shared_ptr<Squares> squares{};

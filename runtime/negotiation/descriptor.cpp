@@ -68,7 +68,7 @@ Descriptor Descriptor::read(WireReader& reader, int group_size) {
   read.op = reader.choice(ReduceOp::kProduct);
   read.prescale = reader.fixed<double>();
   read.postscale = reader.fixed<double>();
-  read.compression.kind = reader.choice(CodecKind::kTopK);
+  read.compression.kind = reader.choice(kLastCodecKind);
   read.compression.parameter = reader.fixed<double>();
   read.compression.error_feedback = reader.choice(true);
   read.root = reader.choice(group_size - 1);

@@ -48,8 +48,8 @@ TEST(ChooseAlgorithm, FollowsTheTable) {
       {{4, 4, 5 * kKiB, kCoded}, kOneHop},
       {{4, 1, 6 * kKiB, kCoded, false, true, true}, kTwoHops},
       {{33, 33, 4, kCoded, true}, kTwoHops},
-      {{2, 1, 999 * kKiB, kCodedByNccl}, kOneHop},
-      {{3, 1, 4, kCodedByNccl}, kTwoHops},
+      {{2, 1, 999 * kKiB, kCodedAlike}, kOneHop},
+      {{3, 1, 4, kCodedAlike}, kTwoHops},
   };
   for (std::size_t i = 0; i < rows.size(); ++i) {
     EXPECT_EQ(choose_algorithm(rows[i].given), rows[i].expected) << "row " << i;

@@ -13,7 +13,8 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-constexpr std::array kSpecs = {"fp16", "bf16", "2bit", "threshold:0.01", "threshold:2", "topk"};
+constexpr std::array kSpecs = {"fp16", "bf16", "2bit", "threshold:0.01", "threshold:2", "topk",
+                               "int8", "int4", "int2"};
 
 /// A block from each stage of an allreduce.
 std::vector<Block> sample_blocks(Blocks& codec, Random& random, std::size_t count) {
@@ -106,6 +107,10 @@ TEST(DamagedBlocks, AreRefusedOrReadAlikeByEveryMethod) {
           continue;
         }
         const Block concluded = codec.conclude(blocks, 1 << 20);
+        if (const unsigned bits = Compression::parse(spec).integer_bits()) {
+          const Values rounded = reference::to_levels(codec.decode(blocks), bits);
+          direct = to_bytes(reference::result({}, {{rounded}}, {}), DType::kFloat32);
+        }
         ASSERT_TRUE(
             same_bits(codec.decode({concluded}, {}, DType::kFloat32), direct, DType::kFloat32))
             << spec;
@@ -127,11 +132,15 @@ TEST(Spellings, AreReadWithTheirDefaults) {
             (Compression{CodecKind::kTopK, 0.001, false}));
   EXPECT_EQ(to_string(Compression::parse("2bit,error_feedback=false")),
             "2bit:0.5,error_feedback=false");
+  EXPECT_EQ(to_string(Compression::parse("INT4, error_feedback=false")),
+            "int4,error_feedback=false");
 }
 
 TEST(Spellings, ThatAreWrongAreRefusedWithWhatIsSupported) {
   for (const char* spec : {"",
                            "1bit",
+                           "int3",
+                           "int4:64",
                            "2bit:",
                            "2bit:0",
                            "2bit:-1",

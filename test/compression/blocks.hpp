@@ -37,12 +37,15 @@ class Blocks {
   Block zeros() {
     return write(1, [&](Bytes room) { return codec_->encode_zeros(count_, room); });
   }
-  Block merge(const std::vector<Block>& blocks, int ranks) {
-    return write(ranks, [&](Bytes room) { return codec_->merge(place(blocks), count_, room); });
-  }
-  Block conclude(const std::vector<Block>& blocks, int ranks, Finish finish = {}) {
+  Block merge(const std::vector<Block>& blocks, int ranks, float* residual = nullptr) {
     return write(ranks,
-                 [&](Bytes room) { return codec_->conclude(place(blocks), count_, finish, room); });
+                 [&](Bytes room) { return codec_->merge(place(blocks), count_, room, residual); });
+  }
+  Block conclude(const std::vector<Block>& blocks, int ranks, Finish finish = {},
+                 float* residual = nullptr) {
+    return write(ranks, [&](Bytes room) {
+      return codec_->conclude(place(blocks), count_, finish, room, residual);
+    });
   }
   Block decode(const std::vector<Block>& blocks, Finish finish, DType dtype) {
     ShiftedBytes output(count_ * size_of(dtype), next_shift());

@@ -40,6 +40,41 @@ inline Values top_k(const Values& x, double ratio) {
   return sent;
 }
 
+/// `x` on the levels of an integer codec. A group that is not finite is NaN throughout.
+inline Values to_levels(Values x, unsigned bits) {
+  const auto half = static_cast<float>(1 << (bits - 1));
+  for (std::size_t first = 0; first < x.size(); first += 64) {
+    const auto group = std::span(x).subspan(first, std::min<std::size_t>(64, x.size() - first));
+    if (!std::ranges::all_of(group, [](float value) { return std::abs(value) <= 0x1p124F; })) {
+      std::ranges::fill(group, NAN);
+      continue;
+    }
+    const float up = std::max(std::ranges::max(group), 0.0F);
+    const float down = std::max(-std::ranges::min(group), 0.0F);
+    const float least = std::max(std::max(up, down) / half, std::min(up, down) / (half - 0.5F));
+    float step = round_to(DType::kBFloat16, least);
+    if (step < least) step = std::bit_cast<float>(std::bit_cast<std::uint32_t>(step) + 0x10000);
+    const float scale = up > down ? -step : step;
+    for (float& value : group) {
+      const bool is_tiny = least < std::numeric_limits<float>::min();
+      value = is_tiny ? 0 : std::min(std::nearbyint(value * (1 / scale)), half - 1) * scale;
+    }
+  }
+  return x;
+}
+
+/// The sum of `terms` as an integer codec passes it on. `residual`, unless empty, takes the rest.
+inline Values rounded_sum(const Compression& compression, const std::vector<Values>& terms,
+                          std::span<float> residual) {
+  Values sum(terms[0].size());
+  for (const Values& term : terms) std::ranges::transform(sum, term, sum.begin(), std::plus());
+  Values rounded = to_levels(sum, compression.integer_bits());
+  for (std::size_t i = 0; i < residual.size(); ++i) {
+    if (!std::isnan(rounded[i])) residual[i] += sum[i] - rounded[i];
+  }
+  return rounded;
+}
+
 /// s(x), for x = residual + prescale * gradient. `residual` is this rank's, and may start empty.
 inline Values send(const Compression& compression, std::span<const float> gradient,
                    Values& residual, float prescale = 1) {
@@ -50,6 +85,13 @@ inline Values send(const Compression& compression, std::span<const float> gradie
     x[i] = feeds_back ? residual[i] + prescale * gradient[i] : prescale * gradient[i];
   }
 
+  if (const unsigned bits = compression.integer_bits()) {
+    Values sent = to_levels(x, bits);
+    for (std::size_t i = 0; feeds_back && i < x.size(); ++i) {
+      if (!std::isnan(sent[i])) residual[i] = x[i] - sent[i];
+    }
+    return sent;
+  }
   const auto threshold = static_cast<float>(compression.parameter);
   Values sent =
       compression.kind == CodecKind::kTopK ? top_k(x, compression.parameter) : Values(x.size());

@@ -147,7 +147,7 @@ TEST_F(GpuJob, ResidualsOnTheGpuAreSavedAndRestoredLikeTheHosts) {
 
 TEST_F(GpuJob, TentativeResidualsOnTheGpuFollowTheStepsLikeTheHosts) {
   Runtime& runtime = start();
-  for (const char* spec : {"topk:0.1", "2bit:1"}) {
+  for (const char* spec : {"topk:0.1", "2bit:1", "int4"}) {
     ResidualSet set(runtime, "test");
     const auto reduce = [&](const TensorView& values, const std::string& name) {
       return runtime.allreduce(
@@ -180,7 +180,7 @@ TEST_F(GpuJob, TheStoreGivesTheHostsResultsThroughEveryCodecAndACheckpoint) {
   store.set_optimizer(Optimizer::parse(R"({"type": "sgd", "lr": 0.1})"));
   int step = 0;
   for (const char* spec :
-       {"none", "2bit:0.75", "2bit:0.75", "topk:0.05", "threshold:1.5", "bf16"}) {
+       {"none", "2bit:0.75", "2bit:0.75", "topk:0.05", "threshold:1.5", "int2", "bf16"}) {
     SCOPED_TRACE(spec);
     store.set_gradient_compression(Compression::parse(spec));
     TensorView values = gradient(shape, ++step);

@@ -19,7 +19,8 @@ using Block = std::vector<std::byte>;
 using Floats = std::vector<float>;
 
 constexpr std::array kFloatTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-constexpr std::array kSpecs = {"2bit:0.5",      "fp16",          "bf16",
+constexpr std::array kSpecs = {"int8",          "int4",          "int2",
+                               "2bit:0.5",      "fp16",          "bf16",
                                "threshold:2.2", "threshold:0.1", "topk:0.01",
                                "topk:0.8",      "topk:1",        "topk:0.1,error_feedback=false"};
 
@@ -150,7 +151,7 @@ class Kernels : public testing::Test {
   }
 
   Block conclude_on_gpu(const Compression& compression, const std::vector<Block>& blocks,
-                        std::size_t count, Finish finish) {
+                        std::size_t count, Finish finish, const TensorView& residual) {
     gpu::Coder coder(context(), compression);
     const auto bytes =
         static_cast<std::int64_t>(coder.frame_bytes_for(count, static_cast<int>(blocks.size())));
@@ -158,6 +159,7 @@ class Kernels : public testing::Test {
         context().allocate(DType::kUInt8, {bytes}, context().stream(Queue::kIn));
     auto [held, sum] = upload_terms(blocks, count);
     sum.to = address(frame);
+    sum.residual = static_cast<float*>(residual.data);
     coder.conclude(Queue::kIn, {&sum, 1}, finish);
     const Block got = download(frame);
     const std::byte* const block = &got[gpu::kFrameLeadBytes];
@@ -250,13 +252,19 @@ TEST_F(Kernels, SumsAndTheirBlocksHaveTheCpusBits) {
       EXPECT_TRUE(decode_on_gpu(compression, blocks, count, finish, dtype) == expected);
 
       Block concluded(codec->max_block_bytes(count, ranks));
-      concluded.resize(codec->conclude(spans_of(blocks), count, finish, concluded));
-      EXPECT_TRUE(conclude_on_gpu(compression, blocks, count, finish) == concluded);
-      EXPECT_TRUE(decode_on_gpu(compression, {concluded}, count, finish, dtype) == expected);
+      Floats residual(count, 0.25F);
+      const TensorView residual_on_gpu = upload(view(residual));
+      concluded.resize(
+          codec->conclude(spans_of(blocks), count, finish, concluded, residual.data()));
+      EXPECT_TRUE(conclude_on_gpu(compression, blocks, count, finish, residual_on_gpu) ==
+                  concluded);
+      EXPECT_TRUE(download(residual_on_gpu) == bytes_of(view(residual)));
+      EXPECT_TRUE(decode_on_gpu(compression, {concluded}, count, finish, dtype) ==
+                  decode_on_cpu(*codec, {concluded}, count, finish, dtype));
 
       // A host's merged block, beside that of a rank that has joined.
       std::vector<Block> mixed(2, Block(codec->max_block_bytes(count, ranks)));
-      mixed[0].resize(codec->merge(spans_of(blocks), count, mixed[0]));
+      mixed[0].resize(codec->merge(spans_of(blocks), count, mixed[0], nullptr));
       mixed[1].resize(codec->encode_zeros(count, mixed[1]));
       EXPECT_TRUE(decode_on_gpu(compression, mixed, count, finish, dtype) ==
                   decode_on_cpu(*codec, mixed, count, finish, dtype));
@@ -266,8 +274,8 @@ TEST_F(Kernels, SumsAndTheirBlocksHaveTheCpusBits) {
 
 TEST_F(Kernels, ABlockThatTheCpuRefusesIsRefused) {
   int refused = 0;
-  for (int trial = 0; trial < 300; ++trial) {
-    const Compression compression = Compression::parse(kSpecs.at(trial % 4));
+  for (int trial = 0; trial < 560; ++trial) {
+    const Compression compression = Compression::parse(kSpecs.at(trial % 7));
     const auto codec = make_codec(compression);
     const std::size_t count = 1 + random()() % 5000;
     std::vector<Block> blocks = blocks_of_ranks(*codec, count, 1);

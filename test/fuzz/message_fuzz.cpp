@@ -220,7 +220,7 @@ void run_store(Job& job, StoreMode mode) {
   const store::KeyPointer dense = job.add_key({"dense", DType::kFloat32, {30, 5}}, adam);
   const store::KeyPointer table = job.add_key({"table", DType::kFloat32, {9, 2}, true}, adam);
   const std::vector<std::int64_t> ids{1, 8, 3};
-  for (const char* codec : {"none", "threshold:0.5", "2bit"}) {
+  for (const char* codec : {"none", "threshold:0.5", "2bit", "int4"}) {
     const AccessOptions options{.compression = Compression::parse(codec)};
     for (int rank = 0; rank < job.size(); ++rank) {
       if (options.compression->kind == CodecKind::kThreshold && rank == job.size() - 1) {

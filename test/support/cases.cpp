@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "collectives/algorithms/shards.hpp"
 #include "test/compression/reference.hpp"
 
 namespace gradwire::test {
@@ -171,6 +172,40 @@ void CaseMaker::choose_buffers(Case& made, Call& call) {
   }
 }
 
+// Each host's proxy rounds the sum of its ranks, and the owner that of the hosts.
+std::vector<float> CaseMaker::rounded_on_the_way(
+    const ReduceOptions& options, const std::vector<std::vector<std::vector<float>>>& sent,
+    int present) {
+  const bool has_proxies = hosts_.size() > 1;
+  const Shards shards(sent[0][0].size(), static_cast<int>(host_ids_.size()), options.name);
+  std::vector<float> result;
+  for (std::size_t shard = 0; shard < shards.size(); ++shard) {
+    const Range range = shards.elements(shard);
+    if (range.count == 0) continue;
+    const auto rounded_by = [&](int rank, const std::vector<reference::Values>& terms) {
+      std::span<float> kept;
+      if (rank < present)
+        kept = std::span(residuals_[rank][options.name]).subspan(range.offset, range.count);
+      return reference::rounded_sum(options.compression, terms, kept);
+    };
+    const int owner = shards.owner(shard);
+    const auto& home = *std::ranges::find_if(
+        hosts_, [&](const auto& ranks) { return std::ranges::count(ranks, owner) > 0; });
+    const auto place = static_cast<std::size_t>(std::ranges::find(home, owner) - home.begin());
+    std::vector<reference::Values> terms;
+    for (std::size_t host = 0; host < hosts_.size(); ++host) {
+      std::vector<reference::Values> own;
+      for (const reference::Values& values : sent[host]) {
+        own.emplace_back(values.data() + range.offset, values.data() + range.end());
+      }
+      if (has_proxies && own.size() > 1) own = {rounded_by(hosts_[host][place % own.size()], own)};
+      terms.insert(terms.end(), own.begin(), own.end());
+    }
+    std::ranges::copy(rounded_by(owner, terms), std::back_inserter(result));
+  }
+  return result;
+}
+
 void CaseMaker::expect_compressed(Case& made, int present) {
   const TensorView& first = made.calls[0].input;
   const ReduceOptions& options = made.calls[0].options;
@@ -188,6 +223,9 @@ void CaseMaker::expect_compressed(Case& made, int present) {
       }
       sent.back().push_back(values);
     }
+  }
+  if (options.compression.integer_bits() > 0 && host_ids_.size() > 2) {
+    sent = {{rounded_on_the_way(options, sent, present)}};
   }
   const Finish finish{options.op == ReduceOp::kAverage ? std::ssize(host_ids_) : 1,
                       static_cast<float>(options.postscale)};
@@ -223,7 +261,8 @@ Case CaseMaker::make(const std::string& name, int present) {
   }
   if (made.kind == OpKind::kAllreduce && adds_in_float(dtype) && !name.empty() &&
       options.op <= ReduceOp::kAverage && pick() % 3 == 0) {
-    constexpr std::array kCodecs = {"fp16", "bf16", "2bit:0.5", "threshold:1.2", "topk:0.05"};
+    constexpr std::array kCodecs = {"fp16",      "bf16", "2bit:0.5", "threshold:1.2",
+                                    "topk:0.05", "int8", "int4",     "int2"};
     options.compression = Compression::parse(kCodecs.at(pick() % kCodecs.size()));
   }
 

@@ -46,6 +46,9 @@ class CaseMaker {
  private:
   TensorView random_tensor(DType dtype, const Shape& shape);
   void choose_buffers(Case& made, Call& call);
+  std::vector<float> rounded_on_the_way(const ReduceOptions& options,
+                                        const std::vector<std::vector<std::vector<float>>>& sent,
+                                        int present);
   void expect_compressed(Case& made, int present);
 
   std::vector<int> host_ids_;

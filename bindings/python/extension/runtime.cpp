@@ -42,6 +42,7 @@ nb::dict stats(const Runtime& runtime) {
   result["negotiation_rounds"] = counters.negotiation_rounds;
   result["negotiation_bytes"] = counters.negotiation_bytes;
   result["seconds_blocked"] = counters.seconds_blocked;
+  result["seconds_in_transfer"] = counters.seconds_in_transfer;
   result["times_last"] = counters.times_last;
   const int last = counters.most_often_last();
   result["most_often_last"] = last < 0 ? std::nullopt : std::optional(last);
@@ -75,6 +76,7 @@ void bind_runtime(nb::module_& module) {
       .def("remove_group", &Runtime::remove_group, WithoutGil())
       .def("stats", &stats)
       .def("info", &info)
+      .def("log", &Runtime::log)
       .def("start_timeline", &Runtime::start_timeline, WithoutGil())
       .def("stop_timeline", &Runtime::stop_timeline, WithoutGil())
       .def("shutdown", &Runtime::shutdown, WithoutGil())

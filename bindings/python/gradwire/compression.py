@@ -45,7 +45,8 @@ def _as_text(spec: Mapping[str, Any]) -> str:
     _from_text(kind)  # an unknown codec is the first thing to report
 
     parameter = _PARAMETER_OF.get(kind)
-    accepted = ["type"] if parameter is None else ["type", parameter, "error_feedback"]
+    accepted = ["type", *([parameter] if parameter else [])]
+    accepted += ["error_feedback"] if _from_text(kind).keeps_residual else []
     for key in spec:
         if key not in accepted:
             raise InvalidArgument(

@@ -7,8 +7,8 @@
 namespace gradwire::store {
 namespace {
 
-/// Pieces start on cache lines of float32.
-constexpr std::size_t kBlockElements = 16;
+/// Pieces start where the integer codecs' groups do.
+constexpr std::size_t kBlockElements = 64;
 /// Below this, another message costs more than an even spread gains.
 constexpr std::size_t kSmallestPartElements = 1024;
 

@@ -58,7 +58,7 @@ Request read_request(WireReader& reader) {
   }
   if (sums(request.verb)) request.kind = reader.choice(PushKind::kSum);
   if (pushes(request.verb)) {
-    request.compression.kind = reader.choice(CodecKind::kTopK);
+    request.compression.kind = reader.choice(kLastCodecKind);
     if (request.compression.enabled()) request.compression.parameter = reader.fixed<double>();
     request.call.id = reader.number();
     request.call.pieces = reader.number();

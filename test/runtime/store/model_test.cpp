@@ -29,7 +29,7 @@ TEST(Layout, PiecesTileADenseKeyAndItsShardsArrays) {
         for (std::size_t index = 0; index < layout.piece_count(); ++index) {
           const Piece piece = layout.piece(index);
           const Part part = layout.part(piece.shard);
-          ASSERT_LE(piece.count, std::max<std::size_t>(piece_elements, 16));
+          ASSERT_LE(piece.count, std::max<std::size_t>(piece_elements, 64));
           ASSERT_LT(piece.position, layout.pieces_on(piece.shard));
           ASSERT_EQ(piece.first, part.first + piece.offset);
           ASSERT_LE(piece.offset + piece.count, part.count);
@@ -45,7 +45,7 @@ TEST(Layout, LargeKeysAndTablesAreSpreadEvenly) {
   const Layout dense = Layout::dense(1000003, 3, 1, 4000);
   const Layout table = Layout::table(10, 4, 3);
   for (int shard = 0; shard < 3; ++shard) {
-    EXPECT_NEAR(dense.elements_on(shard), 1000003 / 3.0, 2000);
+    EXPECT_NEAR(dense.elements_on(shard), 1000003 / 3.0, 4000);
     EXPECT_EQ(table.part(shard), (Part{static_cast<std::size_t>(shard), 3, shard == 0 ? 4U : 3U}));
   }
 }
