@@ -3,7 +3,7 @@
 import pytest
 
 from faults import assert_reported, run, run_with_a_fault, through_both
-from launch import on_hosts
+from launch import on_hosts, run_code
 
 
 def test_sixteen_ranks_on_four_hosts_get_the_documented_bits():
@@ -106,3 +106,23 @@ def test_with_too_small_a_dev_shm_ranks_reduce_through_mpi_and_say_so(slots, siz
         env={"OMPI_MCA_btl_vader_backing_directory": tmp_path},
     )
     assert_reported(job, r"shared memory is not in use.*through MPI.*No space left")
+
+
+def test_auto_compresses_on_a_slow_link_and_logs_why():
+    code = """
+        import torch
+        import gradwire.torch as hvd
+
+        hvd.init(log_level="info")
+        torch.manual_seed(0)
+        model = torch.nn.Linear(500, 500)
+        sgd = torch.optim.SGD(model.parameters(), 0.01)
+        optimizer = hvd.DistributedOptimizer(sgd, model.named_parameters(), compression="auto")
+        for _ in range(10):
+            optimizer.zero_grad()
+            model(torch.ones(500)).square().mean().backward()
+            optimizer.step()
+        assert hvd.stats()["bytes_after_compression"] > 0
+        """
+    job = run_code(2, code, under=on_hosts([1, 1], "20mbit"))
+    assert "auto takes int8: the link is busy for" in job.stderr, job

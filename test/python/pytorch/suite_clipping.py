@@ -435,5 +435,7 @@ def test_ddp_hook_clips_as_one_process_does(way):
 @uses_ddp
 def test_ddp_hooks_whose_limits_differ_are_named():
     ddp, optimizer, _ = start("ddp_hook", built(mlp), adam, max_grad_norm=hvd.rank() or None)
-    with pytest.raises(gw.MismatchError, match=r"no max_grad_norm on rank 0; max_grad_norm 1\.0"):
+    with pytest.raises(
+        gw.MismatchError, match=r"no max_grad_norm on ranks \[0\]; max_grad_norm 1\.0"
+    ):
         train(ddp, optimizer)

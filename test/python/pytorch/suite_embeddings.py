@@ -193,6 +193,36 @@ def test_half_types_and_compiled_code(monkeypatch, way, tied):
 
 
 @on_few_ranks
+@pytest.mark.parametrize("way", ["term hook", "gradient hook", "raises", "no lookup"])
+def test_a_tied_head_s_term_is_never_missed(monkeypatch, sent, way):
+    def squash(parameter):
+        parameter.grad.tanh_()
+
+    def stop(_gradient):
+        raise ZeroDivisionError
+
+    def run(model, optimizer):
+        train(model, optimizer, range(2), loss_of)
+        if way == "term hook":
+            model.table.weight.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+        if way == "gradient hook":
+            model.table.weight.register_post_accumulate_grad_hook(squash)
+        optimizer.zero_grad()
+        if way == "raises":
+            failing = model.middle.bias.register_hook(stop)
+            with pytest.raises(ZeroDivisionError):
+                loss_of(model, 7).backward()
+            failing.remove()
+        if way == "no lookup":
+            model.head(torch.ones(WIDTH) * hvd.rank()).square().mean().backward()
+            optimizer.step()
+        train(model, optimizer, range(2, 4), loss_of)
+
+    assert_rows_change_nothing(monkeypatch, lambda: Model(True), run, overlap=True)
+    assert sent
+
+
+@on_few_ranks
 @tied_or_not
 def test_ranks_that_skip_a_pass_or_join(monkeypatch, sent, tied):
     def run(model, optimizer):
@@ -233,7 +263,9 @@ def test_one_rank_may_read_the_gradient_while_the_others_do_something_else(sent,
 def test_a_tied_table_s_head_is_reduced_before_the_pass_reaches_the_lookup(monkeypatch):
     monkeypatch.setattr("gradwire.torch.gradients.reducer._reducing_displaces_training", bool)
     heads, original = [], rows.Table.send_head
-    monkeypatch.setattr(rows.Table, "send_head", lambda *a: heads.append(original(*a)) or heads[-1])
+    monkeypatch.setattr(
+        rows.Table, "send_head", lambda *a, **k: heads.append(original(*a, **k)) or heads[-1]
+    )
     model, arrived = built(Model, True), threading.Event()
     optimizer = distributed(model, overlap=True)
     train(model, optimizer, range(2), loss_of)

@@ -70,7 +70,9 @@ def trained_on(device, overlap=False, clip=None, scaled=False, **options):
     return train(model, optimizer, device, clip, scaler)
 
 
-@pytest.mark.parametrize("spec", [None, "fp16", "bf16", "2bit:0.5", "threshold:1.5", "topk:0.05"])
+@pytest.mark.parametrize(
+    "spec", [None, "fp16", "bf16", "int4", "2bit:0.5", "threshold:1.5", "topk:0.05"]
+)
 def test_a_tensor_is_read_after_its_stream_and_kept_from_the_allocator(spec):
     side = torch.cuda.Stream()
     for step in range(3):
@@ -138,7 +140,10 @@ def test_a_cupy_array_gives_a_cupy_array(managed):
         {"max_grad_norm": 0.05},
         {"max_grad_norm": 0.05, "scaled": True},
         {"max_grad_norm": 0.05, "compression": "topk:0.05"},
-        *({"compression": spec} for spec in ["fp16", "bf16", "threshold:0.002", "topk:0.05"]),
+        *(
+            {"compression": spec}
+            for spec in ["fp16", "bf16", "int8", "threshold:0.002", "topk:0.05"]
+        ),
     ],
     ids=str,
 )
@@ -190,6 +195,18 @@ def test_a_table_s_rows_give_the_host_s_weights(monkeypatch, tied):
             optimizer.step()
         results.append([value.cpu() for value in model.state_dict().values()])
     torch.testing.assert_close(*results)
+
+
+def test_local_steps_train_as_on_the_host():
+    results = []
+    for device in "cuda", "cpu":
+        model = small_model().to(device)
+        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = hvd.LocalStepOptimizer(sgd, model, 2, "int8", 0.7, 0.9, delay_steps=1)
+        train(model, optimizer, device)
+        optimizer.synchronize()
+        results.append([value.cpu() for value in model.state_dict().values()])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ from gradwire.torch.horovod.differentiable import (
 )
 from gradwire.torch.horovod.handles import poll, synchronize
 from gradwire.torch.horovod.objects import allgather_object, broadcast_object
-from gradwire.torch.horovod.optimizer import DistributedOptimizer
+from gradwire.torch.horovod.optimizer import DistributedOptimizer, LocalStepOptimizer
 from gradwire.torch.horovod.process_sets import (
     ProcessSet,
     add_process_set,
@@ -91,6 +91,7 @@ __all__ = [
     "DistributedOptimizer",
     "GradNormLimit",
     "HorovodInternalError",
+    "LocalStepOptimizer",
     "Max",
     "Min",
     "ProcessSet",

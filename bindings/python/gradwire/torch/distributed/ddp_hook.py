@@ -13,15 +13,16 @@ from torch.optim import Optimizer
 
 import gradwire as gw
 from gradwire.handle import Handle, together
-from gradwire.torch.distributed.ddp_norm import DdpNorm, compare_limits
+from gradwire.torch.distributed.ddp_norm import DdpNorm
 from gradwire.torch.distributed.process_group import ProcessGroup
 from gradwire.torch.distributed.work import future_of
 from gradwire.torch.gradients import hooks, limit, loss_scale, steps
 from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.gradients.notes import GradientNote
 from gradwire.torch.gradients.residuals import Residuals
+from gradwire.torch.gradients.starvation import Starvation
 from gradwire.torch.ops import operations, private
-from gradwire.torch.ops.compression import EXACT, Codec, CompressionChoice, codec_of_parameter
+from gradwire.torch.ops.compression import AUTO, EXACT, Codec, CompressionChoice, codec_of_parameter
 from gradwire.torch.ops.private import GradBucket
 
 
@@ -42,9 +43,18 @@ class HookState(hooks.Owner):
         trained = [(name, p) for name, p in ddp.module.named_parameters() if p.requires_grad]
         self._members = {
             # An empty parameter, such as a table's anchor, has nothing to compress.
-            id(p): (name, codec_of_parameter(compression, name, p) if p.numel() else EXACT)
+            id(p): (
+                name,
+                codec_of_parameter(compression, name, p.dtype, p.numel()) if p.numel() else EXACT,
+            )
             for name, p in trained
         }
+        if any(codec is AUTO for _, codec in self._members.values()):
+            raise gw.InvalidArgument(
+                'compression="auto" follows an optimizer\'s steps: use DistributedOptimizer, or '
+                'give ddp_hook "int8" or "int4"'
+            )
+        self._starvation = Starvation()
         self._needs_true_units = any(codec.needs_true_units for _, codec in self._members.values())
         self._with_residuals = {n: p for n, p in trained if self._members[id(p)][1].keeps_residual}
         self._residuals = Residuals(self._group, "ddp")
@@ -63,7 +73,9 @@ class HookState(hooks.Owner):
         self._norm = DdpNorm(self._group, prefix, self._parameters)
         self._was_reduced_in_pass = False
         description = "no max_grad_norm" if norm_limit is None else norm_limit.add(self)
-        self._agreement = compare_limits(self._group, prefix, description)
+        self._agreement = operations.require_same(
+            self._group, f"{prefix}(limit)", "ddp_hook", description
+        )
         super().__init__()
         self.claim(self._parameters.values(), hooked=False)
         if self._needs_true_units or norm_limit is not None:
@@ -107,7 +119,7 @@ class HookState(hooks.Owner):
                     )
                 )
             handle = together(handles).then(lambda _: buffer)
-        if not (bucket.is_last() and (self._residuals or self._limit)):
+        if not (bucket.is_last() and (self._needs_true_units or self._limit)):
             return handle
         self._after_last_bucket()
         return together([handle, *self._norm.after_sending()]).then(lambda results: results[0])
@@ -129,6 +141,10 @@ class HookState(hooks.Owner):
         self._residuals.drop(notes.keys() - self._delivered)
         if self._was_reduced_in_pass:
             self._norm.after_results()
+        for parameter in self._parameters.values() if self._starvation.is_watching else ():
+            name, codec = self._members[id(parameter)]
+            if self._was_reduced_in_pass and codec.may_starve and parameter.grad is not None:
+                self._starvation.note(name, codec.spelling, parameter.grad)
         if self._open_passes:
             self._after_results = self._note_gradients()
 
@@ -165,6 +181,7 @@ class HookState(hooks.Owner):
             if self._residuals and step.is_skipped():
                 self._residuals.drop()
             self._commit()
+            self._starvation.count_step(step.optimizer, self._residuals.own)
 
     def squared_norm(self, scaler: GradScaler | None, counted: set[int]) -> Tensor:
         """For the limit."""

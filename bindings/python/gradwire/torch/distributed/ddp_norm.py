@@ -5,14 +5,12 @@ DDP has every result by the end of backward(), so only a codec hides any of the 
 
 from collections.abc import Collection, Mapping
 
-import torch
 from torch import Tensor
 
 import gradwire as gw
 from gradwire.handle import Handle
 from gradwire.torch.gradients import sketch, squares
 from gradwire.torch.gradients.sketch import Sketch
-from gradwire.torch.ops import operations
 from gradwire.torch.ops.tensors import result_of
 
 
@@ -58,16 +56,3 @@ class DdpNorm:
         if self._reduced is not None:
             terms.append(sketch.squared_norm(result_of(self._reduced), edits) / scale**2)
         return squares.added(terms)
-
-
-def compare_limits(group: gw.Group, prefix: str, description: str) -> Handle[None]:
-    """Collective. The handle raises MismatchError if the ranks' descriptions differ."""
-
-    def check(text: Tensor) -> None:
-        lines = bytes(text.tolist()).decode().splitlines()
-        if len(set(lines)) > 1:
-            listed = "; ".join(f"{line} on rank {rank}" for rank, line in enumerate(lines))
-            raise gw.MismatchError(f"the ranks' calls of ddp_hook disagree: {listed}")
-
-    line = torch.tensor(list(f"{description}\n".encode()), dtype=torch.uint8, device="cpu")
-    return operations.allgather(group, line, f"{prefix}(limit)").then(check)

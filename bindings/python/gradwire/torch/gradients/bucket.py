@@ -1,7 +1,7 @@
 """Reduces the gradients that travel together: one large one in place, or several through a pack."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from gradwire.torch.gradients.presence import ABSENT, DENSE, SPARSE
 from gradwire.torch.gradients.relay import Relay
 from gradwire.torch.gradients.rows import Head, Table
 from gradwire.torch.gradients.sketch import Sketch
+from gradwire.torch.gradients.starvation import Starvation
 from gradwire.torch.gradients.transfer import Transfer
 from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.compression import EXACT
@@ -35,6 +36,7 @@ class Rules:
     scaler: GradScaler | None = None
     check_replicas: bool = True
     limit: GradNormLimit | None = None
+    starvation: Starvation = field(default_factory=Starvation)
 
 
 class Bucket:
@@ -104,12 +106,19 @@ class Bucket:
             self._is_aliased = any(private.aliases(each) for each in gradients if each is not None)
         return self._is_aliased
 
-    def send_head(self, term: Tensor) -> None:
-        """Starts reducing a tied table's gradient as it would be if only `term` were added."""
+    def send_head(self, term: Tensor, *, may_take: bool) -> bool:
+        """Starts reducing a tied table's gradient as it would be if only `term` were added.
+
+        Returns whether it has taken the term, which autograd must then leave out. That saves it a
+        pass over the table, and memory for another.
+        """
         slot, present = self.slots[0], self.parameters[0].grad
-        if self._sending() is Sending.HEAD_FIRST and slot.earlier_sum is None:
-            part = term.to(slot.dtype) if present is None else term + present.detach()
-            self._head = self._table().send_head(part, self._spare(slot.dtype))
+        if self._sending() is not Sending.HEAD_FIRST or slot.earlier_sum is not None:
+            return False
+        takes = may_take and present is None and term.dtype == slot.dtype
+        part = term.to(slot.dtype) if present is None else term + present.detach()
+        self._head = self._table().send_head(part, self._spare(slot.dtype), is_apart=takes)
+        return takes
 
     def send(self) -> Transfer:
         """Starts reducing the collected gradients, of which there must be one at least."""
@@ -173,7 +182,7 @@ class Bucket:
     def _note_extremes(self, values: Tensor) -> None:
         if self.extremes is None or values.numel() == 0:
             return
-        size = self._rules.group.size()
+        size = self._rules.group.size() * (2 if self.may_be_table else 1)  # a head, and the rest
         limit = torch.finfo(values.dtype).max / size
         if self._codec.spelling.endswith("fp16"):
             limit = min(limit, torch.finfo(torch.float16).max / size)
@@ -192,16 +201,24 @@ class Bucket:
         if is_shared and may_move:
             out = self.gradients[0] = slot.parameter.grad = self._spare(gradient.dtype)
         if sending is Sending.WHOLE:
-            return self._allreduce(self._name, gradient, out, slot.dims)
+            return self._watched(self._allreduce(self._name, gradient, out, slot.dims))
         self._note_extremes(gradient)
         return self._table().send_touched(
             (out if out is gradient else out.copy_(gradient)).detach()
         )
 
+    def _watched(self, handle: Handle[Tensor]) -> Handle[object]:
+        starvation, codec, name = self._rules.starvation, self._codec, self.slots[0].name
+        if not (starvation.is_watching and codec.may_starve):
+            return handle
+        return handle.then(lambda result: starvation.note(name, codec.spelling, result))
+
     def _send_after_head(self, gradient: Tensor, *, may_move: bool) -> Relay:
         table, whole = self._table(), gradient.detach()
         head, self._head = self._head or table.send_head(whole, self._spare(whole.dtype)), None
         self._note_extremes(whole)
+        if head.is_apart:
+            self._note_extremes(head.part)
         if may_move:
             self.gradients[0] = self.parameters[0].grad = head.total
         return table.send_corrections(whole, head, head.total if may_move else whole)

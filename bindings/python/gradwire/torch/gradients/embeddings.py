@@ -18,6 +18,7 @@ import gradwire as gw
 from gradwire.torch.gradients.bucket import Bucket
 from gradwire.torch.gradients.layout import Sending, Slot
 from gradwire.torch.gradients.presence import Presence
+from gradwire.torch.ops import private
 
 _LOOKUPS = ("EmbeddingBackward", "EmbeddingBagBackward", "IndexBackward", "IndexSelectBackward")
 # Whole graphs are searched in passes 1, 2, 4 and so on, and then at this interval.
@@ -25,6 +26,8 @@ _SEARCH_INTERVAL = 256
 
 #: A node of the graph, and which of its outputs is a term of a table's gradient.
 _Use = tuple[Node, int]
+#: Gets a tied table's dense term, and whether it may take that from autograd. Returns if it has.
+OnHead = Callable[[Bucket, Tensor, bool], bool]
 
 
 class Embeddings:
@@ -36,6 +39,8 @@ class Embeddings:
         self._buckets: dict[int, Bucket] = {}
         #: How many uses other than lookups each tied table had at the last search.
         self._heads: dict[Bucket, int] = {}
+        #: And how many lookups. With several, taking the head aside would reorder their sum.
+        self._lookups: collections.Counter[Bucket] = collections.Counter()
         self._passes = 0
         self._hooks: list[RemovableHandle] = []
         self._asked: tuple[Presence, list[Slot]] | None = None
@@ -44,8 +49,8 @@ class Embeddings:
         self._buckets = {id(each.parameters[0]): each for each in buckets if each.may_be_table}
         self._heads, self._passes = {}, 0
 
-    def before_pass(self, roots: Sequence[Node], on_head: Callable[[Bucket, Tensor], None]) -> None:
-        """Call for each pass that is reduced. `on_head` gets a tied table's dense term."""
+    def before_pass(self, roots: Sequence[Node], on_head: OnHead) -> None:
+        """Call for each pass that is reduced."""
         self._passes += 1
         if self._passes.bit_count() == 1 or self._passes % _SEARCH_INTERVAL == 0:
             heads = self._search(roots)
@@ -54,7 +59,9 @@ class Embeddings:
         for bucket, uses in heads.items():
             terms: list[Tensor | None] = []
             for node, index in uses:
-                hook = functools.partial(_collect, terms, len(uses), index, bucket, on_head)
+                may_take = len(uses) == self._lookups[bucket] == 1
+                take = functools.partial(_hand_over, bucket, on_head, may_take)
+                hook = functools.partial(_collect, terms, len(uses), index, take)
                 self._hooks.append(node.register_hook(hook))
 
     def end_pass(self) -> None:
@@ -89,11 +96,11 @@ class Embeddings:
             bucket.slots[0].sending = Sending.WHOLE
 
     def _search(self, roots: Sequence[Node]) -> dict[Bucket, list[_Use]]:
-        looked_up: set[Bucket] = set()
+        looked_up = self._lookups = collections.Counter()
         heads: dict[Bucket, list[_Use]] = collections.defaultdict(list)
         for bucket, node, index in self._uses(roots) if self._buckets else ():
             if node.name().startswith(_LOOKUPS):
-                looked_up.add(bucket)
+                looked_up[bucket] += 1
             else:
                 heads[bucket].append((node, index))
         for bucket in looked_up:
@@ -139,14 +146,21 @@ def _collect(
     terms: list[Tensor | None],
     expected: int,
     index: int,
-    bucket: Bucket,
-    on_head: Callable[[Bucket, Tensor], None],
+    take: Callable[[list[Tensor]], bool],
     gradients: Sequence[Tensor | None],
     _upstream: Any,
-) -> None:
+) -> tuple[Tensor | None, ...] | None:
     terms.append(gradients[index])
-    if len(terms) == expected:
-        dense = [each.detach() for each in terms if each is not None and not each.is_sparse]
-        terms.clear()
-        if dense:
-            on_head(bucket, functools.reduce(Tensor.add, dense))
+    if len(terms) != expected:
+        return None
+    dense = [each for each in terms if each is not None and not each.is_sparse]
+    terms.clear()
+    return (*gradients[:index], None, *gradients[index + 1 :]) if dense and take(dense) else None
+
+
+def _hand_over(bucket: Bucket, on_head: OnHead, may_take: bool, terms: list[Tensor]) -> bool:
+    # Neither a hook of the script's own nor a second derivative may miss a term.
+    parameter = bucket.parameters[0]
+    is_hooked = private.gradient_hooks(parameter) > 1 or private.has_term_hooks(parameter)
+    total = functools.reduce(Tensor.add, (each.detach() for each in terms))
+    return on_head(bucket, total, may_take and not (is_hooked or terms[0].requires_grad))

@@ -41,6 +41,8 @@ class Slot:
     codec: Codec
     #: Whether it had no shape when it was first seen. Ranks may give it one at different times.
     is_lazy: bool
+    #: Whether its optimizer chooses the codec, so that it may have a residual whatever that is now.
+    is_auto: bool = False
     #: The explicit group that the user put it in.
     group: int | None = None
     #: Its dimensions from outermost to innermost in memory, if they are permuted on every rank.
@@ -60,6 +62,10 @@ class Slot:
     earlier_sum: Tensor | None = None
     #: That of the bucket which it is first in, until a step uses the gradients or they are dropped.
     sketch: Sketch | None = None
+
+    @property
+    def may_have_residual(self) -> bool:
+        return self.is_auto or self.codec.keeps_residual
 
     @property
     def dtype(self) -> torch.dtype:
@@ -103,7 +109,8 @@ def describe(slot: Slot, clipping: str = "") -> str:
     shape = "lazy" if slot.is_lazy else list(slot.parameter.shape)
     group = "" if slot.group is None else f", group {slot.group}"
     kind = f"{slot.dtype} {shape} on {slot.parameter.device.type}"
-    return f"{kind}, compression {slot.codec.spelling}{group}{clipping and ', '}{clipping}"
+    codec = f"auto, now {slot.codec.spelling}" if slot.is_auto else slot.codec.spelling
+    return f"{kind}, compression {codec}{group}{clipping and ', '}{clipping}"
 
 
 def _plan(slots: Sequence[Slot]) -> list[list[Slot]]:

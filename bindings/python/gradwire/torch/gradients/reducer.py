@@ -64,6 +64,9 @@ class Reducer(hooks.Owner):
         #: The reduction of the gradients as they are, until a step uses it.
         self.reduction: Reduction | None = None
 
+        #: Called when this rank joins.
+        self.on_join: Callable[[], None] = lambda: None
+
         self._changed_slots, self._clipping = changed_slots, clipping
         self._has_advised_on_clipping = False
         self._is_member, self._size = rules.group.rank() >= 0, rules.group.size()
@@ -236,7 +239,7 @@ class Reducer(hooks.Owner):
         if self.reduction is None:  # they are still this rank's own, or have been used
             return
         slots = [slot for slot in self._layout.slots if id(slot.parameter.grad) in gradient_ids]
-        if coded := next((slot for slot in slots if slot.codec.keeps_residual), None):
+        if coded := next((slot for slot in slots if slot.may_have_residual), None):
             limit.refuse_clipping_after_a_codec(coded.name, "DistributedOptimizer")
         if slots and self.first_use is not None and not self._has_advised_on_clipping:
             self._has_advised_on_clipping = True
@@ -257,6 +260,7 @@ class Reducer(hooks.Owner):
     def before_join(self, group: gw.Group) -> None:
         if group is self.rules.group:
             self._embeddings.start_over()
+            self.on_join()
         self._reductions_in_step, self._last_stepped = 0, None
         if self._replicas is not None:
             self._replicas.start_over()
@@ -283,11 +287,12 @@ class Reducer(hooks.Owner):
         if not bucket.needs_presence() and not (is_held and DENSE in bucket.kinds):
             self._sent[bucket] = bucket.send()
 
-    def _send_head(self, bucket: Bucket, term: Tensor) -> None:
-        if self._before_pass is not None and self._sends_early and bucket not in self._sent:
-            self.in_pass = True
-            self._free(bucket)
-            bucket.send_head(term)
+    def _send_head(self, bucket: Bucket, term: Tensor, may_take: bool) -> bool:
+        if self._before_pass is None or not self._sends_early or bucket in self._sent:
+            return False
+        self.in_pass = True
+        self._free(bucket)
+        return bucket.send_head(term, may_take=may_take)
 
     def _free(self, bucket: Bucket) -> None:
         """Readies a bucket to be sent while the last reduction's others may still be in flight."""
@@ -388,7 +393,7 @@ class Reducer(hooks.Owner):
 
     def _track_residuals(self) -> None:
         slots = [slot for slot in self._layout.slots if self.owns(slot.parameter)]
-        self.residuals.track({s.name: s.parameter for s in slots if s.codec.keeps_residual})
+        self.residuals.track({s.name: s.parameter for s in slots if s.may_have_residual})
 
 
 def _versions(buckets: Iterable[Bucket]) -> Iterator[tuple[int, int]]:

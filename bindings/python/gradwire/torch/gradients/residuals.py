@@ -72,6 +72,10 @@ class Residuals:
         if self:
             self._set.release()
 
+    def own(self) -> dict[str, Tensor]:
+        """This rank's, as of the last step."""
+        return _as_tensors(self._set.save(whole=False).own) if self else {}
+
     def state_dict(self) -> dict[str, Any]:
         """A whole checkpoint as of the last step. It is not collective."""
         if self:
@@ -154,6 +158,11 @@ class Residuals:
             for name, residual in residuals.items()
             if name in self._parameters
         }
+
+
+def holds_anything(state: Mapping[str, Any] | None) -> bool:
+    """Whether a state_dict has a residual that is not zero, on any rank."""
+    return state is not None and any(t.any() for part in _parts(state) for t in part.values())
 
 
 def _parts(state: Mapping[str, Any]) -> list[Mapping[str, Tensor]]:

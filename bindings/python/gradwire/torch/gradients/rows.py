@@ -30,6 +30,8 @@ class Head:
     part: Tensor
     total: Tensor
     handle: Handle[Tensor]
+    #: Whether the parameter's `.grad` has only the other terms.
+    is_apart: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +44,7 @@ class Table:
 
     def send_touched(self, gradient: Tensor) -> Relay:
         """Sends the rows that are not zero, and reduces in place."""
-        mine = _ids(gradient.contiguous().view(torch.uint8).amax(dim=1))
+        mine = _ids(_is_not_zero(gradient))
 
         def send_rows(ids: Tensor) -> Handle[object]:
             # A row that one rank has touched needs no sum, and so crosses each link only once.
@@ -56,27 +58,30 @@ class Table:
                 values = _divided(values, self.group.size())
             name = f"{self.name} (own rows)"
             gathered = operations.allgather(self.group, values, name, priority=self.priority)
-            summed = self._reduce_rows(gradient, shared)
+            summed = self._reduce_rows(_rows(gradient, shared))
             return together([gathered, summed]).then(
                 lambda parts: _put(_put(gradient, single, parts[0]), shared, parts[1])
             )
 
         return self._after_ids(mine, send_rows, gradient.device)
 
-    def send_head(self, part: Tensor, total: Tensor) -> Head:
+    def send_head(self, part: Tensor, total: Tensor, *, is_apart: bool = False) -> Head:
         handle = operations.allreduce(
             self.group, part, total, self.name, self.op, priority=self.priority
         )
-        return Head(part, total, handle)
+        return Head(part, total, handle, is_apart)
 
     def send_corrections(self, gradient: Tensor, head: Head, out: Tensor) -> Relay:
-        """Sends the rows in which `gradient` differs from its head on any rank."""
-        mine = _ids(_differs(gradient, head.part))
+        """Sends the rows in which the whole gradient differs from its head on any rank."""
+        mine = _ids(_is_not_zero(gradient) if head.is_apart else _differs(gradient, head.part))
 
         def send_rows(ids: Tensor) -> Handle[object]:
             changed = torch.unique(ids)
             self._keep_sending(0 < len(changed) <= _MOST_CORRECTED * len(gradient))
-            return together([head.handle, self._reduce_rows(gradient, changed)]).then(
+            values = _rows(gradient, changed)
+            if head.is_apart:
+                values += _rows(head.part, changed)
+            return together([head.handle, self._reduce_rows(values)]).then(
                 lambda parts: _put(_copied(head.total, out), changed, parts[1])
             )
 
@@ -88,8 +93,8 @@ class Table:
         ids = operations.allgather(self.group, mine, f"{self.name} (ids)", priority=URGENT)
         return Relay(ids, send_rows, device)
 
-    def _reduce_rows(self, gradient: Tensor, ids: Tensor) -> Handle[Tensor]:
-        values, name = _rows(gradient, ids), f"{self.name} (rows)"
+    def _reduce_rows(self, values: Tensor) -> Handle[Tensor]:
+        name = f"{self.name} (rows)"
         return operations.allreduce(
             self.group, values, values, name, self.op, priority=self.priority
         )
@@ -103,11 +108,15 @@ def _ids(marks: Tensor) -> Tensor:
     return marks.nonzero().view(-1).to("cpu", torch.int32)
 
 
-def _differs(gradient: Tensor, head: Tensor) -> Tensor:
+def _is_not_zero(values: Tensor) -> Tensor:
     """A mark for each row. any() is several times slower than the maximum of bytes."""
+    return values.contiguous().view(torch.uint8).amax(dim=1)
+
+
+def _differs(gradient: Tensor, head: Tensor) -> Tensor:
     rows = len(gradient) if gradient.is_cuda else _PART_ELEMENTS // gradient.shape[1] + 1
     pairs = zip(torch.split(gradient, rows), torch.split(head, rows), strict=True)
-    return torch.cat([(a != b).view(torch.uint8).amax(dim=1) for a, b in pairs])
+    return torch.cat([_is_not_zero(a != b) for a, b in pairs])
 
 
 def _rows(gradient: Tensor, ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""DistributedOptimizer: Horovod's signature, and the checks of its arguments."""
+"""The optimizers' signatures, of which DistributedOptimizer's is Horovod's, and their checks."""
 
 import collections
 import math
@@ -17,6 +17,9 @@ from gradwire.torch.gradients.limit import GradNormLimit, limit_of
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
 from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
 from gradwire.torch.ops.compression import Compression, CompressionChoice
+from gradwire.torch.optim.local.exchange import Outer
+from gradwire.torch.optim.local.optimizer import Local, take_local_steps
+from gradwire.torch.optim.local.rounds import Recipe
 from gradwire.torch.optim.optimizer import Distributed, distribute
 from gradwire.torch.optim.slots import Slots, parameters_of
 
@@ -46,8 +49,8 @@ def DistributedOptimizer(
 
     Args:
         named_parameters: Usually `model.named_parameters()`. Ranks match gradients by these names.
-        compression: A codec such as "topk:0.01", a dict, one of `Compression`, or a function from
-            a parameter's name to any of those.
+        compression: A codec such as "int4" or "auto", a dict, one of `Compression`, or a function
+            from a parameter's name to any of those.
         backward_passes_per_step: How many passes accumulate before a gradient is sent.
         gradient_predivide_factor: Divides by this before the sum, and multiplies by it after.
         groups: Lists of parameters to send as one tensor each, or a number of such lists to form.
@@ -75,9 +78,45 @@ def DistributedOptimizer(
     return distribute(optimizer, rules, slots, passes, overlap_forward)
 
 
+def LocalStepOptimizer(
+    optimizer: Optimizer,
+    model: nn.Module,
+    local_steps: int = 5,
+    compression: CompressionChoice = None,
+    outer_lr: float = 1.0,
+    outer_momentum: float = 0.0,
+    delay_steps: int = 0,
+    *,
+    max_grad_norm: float | GradNormLimit | None = None,
+    grad_scaler: GradScaler | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Local:
+    """Collective. Returns an optimizer of the same class with which each rank steps alone.
+
+    Every `local_steps` steps the ranks' changes are averaged, for one fragment of the model after
+    another. Call its synchronize() before the ranks need one model, as to evaluate or export it.
+
+    Args:
+        compression: What the changes travel in; as in DistributedOptimizer.
+        outer_lr: What the averaged change is multiplied by.
+        outer_momentum: Nesterov's, on that change. 0.9, with an `outer_lr` of 0.7, is DiLoCo.
+        delay_steps: How many steps an exchange has before its result is waited for and applied.
+        max_grad_norm: step() first clips this rank's own gradient to this L2 norm.
+        grad_scaler: As in DistributedOptimizer. Here any scaler works without being named.
+        process_set: The ranks to average over. On any other rank the optimizer works alone.
+    """
+    _check_parts(optimizer, None, grad_scaler)
+    if not isinstance(model, nn.Module):
+        raise gw.InvalidArgument(f"the second argument must be the model, not {model!r}")
+    recipe = Recipe(local_steps, delay_steps, Outer(outer_lr, outer_momentum), compression)
+    return take_local_steps(optimizer, model, process_set.group, recipe, limit_of(max_grad_norm))
+
+
 def _check_parts(optimizer: object, model: object, scaler: object) -> None:
     if isinstance(optimizer, Distributed):
         raise gw.InvalidArgument("this optimizer is a DistributedOptimizer already")
+    if isinstance(optimizer, Local):
+        raise gw.InvalidArgument("this optimizer is a LocalStepOptimizer already")
     if not isinstance(optimizer, Optimizer):
         raise gw.InvalidArgument(f"expected a torch.optim.Optimizer, not {optimizer!r}")
     if model is not None and not isinstance(model, nn.Module):

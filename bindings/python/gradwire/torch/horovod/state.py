@@ -44,6 +44,8 @@ def broadcast_parameters(
         for name, tensor in _without_ties(process_set.group, named)
     ]
     together(handles).wait()
+    for _, tensor in named:  # as any write in place does, which LocalStepOptimizer looks for
+        torch.autograd.graph.increment_version(tensor)
 
 
 def _without_ties(group: gw.Group, named: list[_Entry]) -> list[_Entry]:

@@ -73,11 +73,16 @@ class Codec:
     @property
     def needs_true_units(self) -> bool:
         """Whether a loss scale must come off first. fp16, in contrast, needs its protection."""
-        return self.native is not None and not self.is_elementwise
+        return self is AUTO or (self.native is not None and not self.is_elementwise)
 
     @property
     def keeps_residual(self) -> bool:
-        return self.native is not None and self.native.keeps_residual
+        return self is AUTO or (self.native is not None and self.native.keeps_residual)
+
+    @property
+    def may_starve(self) -> bool:
+        """Whether it can hold an element back for any number of steps."""
+        return self.spelling.startswith(("2bit", "threshold", "topk"))
 
     def in_python(self, what: str) -> Compressor:
         """The same compression for `what`, an operation that the runtime does not compress."""
@@ -91,6 +96,11 @@ class Codec:
 
 
 EXACT = Codec()
+#: Stands for whichever codec its optimizer chooses.
+AUTO = Codec("auto")
+#: A parameter of no more travels exact under the integer codecs: biases and norms are a thousandth
+#: of the bytes, and each of their elements acts on a whole feature.
+SMALL_ELEMENTS = 4096
 
 
 def codec_for(compression: Any, dtype: torch.dtype) -> Codec:
@@ -110,17 +120,23 @@ def codec_for(compression: Any, dtype: torch.dtype) -> Codec:
     return EXACT if native is None else Codec(str(native), native)
 
 
-def codec_of_parameter(choice: CompressionChoice, name: str, parameter: Tensor) -> Codec:
-    """The same where `choice` may be a function from a parameter's name to its compression."""
+def codec_of_parameter(
+    choice: CompressionChoice, name: str, dtype: torch.dtype, elements: int | None
+) -> Codec:
+    """The same where `choice` may be AUTO's spelling, or a function from a parameter's name to its
+    compression. A lazy parameter has no `elements` yet."""
     chosen = choice(name) if callable(choice) and not _is_compressor(choice) else choice
-    codec = codec_for(chosen, parameter.dtype)
-    supported = (torch.float32, torch.float16, torch.bfloat16)
-    if codec.native is not None and parameter.dtype not in supported:
+    is_supported = dtype in (torch.float32, torch.float16, torch.bfloat16)
+    is_small = elements is not None and elements <= SMALL_ELEMENTS
+    if chosen == AUTO.spelling:
+        return AUTO if is_supported and not is_small else EXACT
+    codec = codec_for(chosen, dtype)
+    if codec.native is not None and not is_supported:
         raise gw.InvalidArgument(
-            f"the parameter '{name}' is {parameter.dtype}, and {codec.spelling} takes float32, "
-            "float16 and bfloat16"
+            f"the parameter '{name}' is {dtype}, and {codec.spelling} takes float32, float16 and "
+            "bfloat16"
         )
-    return codec
+    return EXACT if is_small and codec.spelling.startswith("int") else codec
 
 
 def _is_compressor(value: object) -> bool:

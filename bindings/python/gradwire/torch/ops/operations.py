@@ -156,6 +156,20 @@ def gather_numbers(
     return allgather(group, row, name, priority=priority).then(Tensor.tolist)
 
 
+def require_same(group: gw.Group, name: str, call: str, options: str) -> Handle[None]:
+    """The handle raises MismatchError if the ranks gave a `call` different `options`."""
+
+    def check(text: Tensor) -> None:
+        lines = bytes(text.tolist()).decode().splitlines()
+        if len(set(lines)) > 1:
+            ranks = {line: [r for r, each in enumerate(lines) if each == line] for line in lines}
+            listed = "; ".join(f"{line} on ranks {who}" for line, who in ranks.items())
+            raise gw.MismatchError(f"the ranks' calls of {call} disagree: {listed}")
+
+    line = torch.tensor(list(f"{options}\n".encode()), dtype=torch.uint8, device="cpu")
+    return allgather(group, line, name).then(check)
+
+
 def _scales_integers(source: Tensor, op: str, prescale: float, postscale: float) -> bool:
     """Horovod scales integers and truncates. The runtime scales none, and rounds averages down."""
     if source.is_floating_point():

@@ -115,6 +115,12 @@ def gradient_hooks(parameter: Tensor) -> int:
     return len(parameter._post_accumulate_grad_hooks or ())
 
 
+def has_term_hooks(parameter: Tensor) -> bool:
+    """Whether register_hook() has added any, which see a pass's gradient before it accumulates."""
+    with no_subclass_dispatch():
+        return bool(parameter._backward_hooks)
+
+
 def reconnect_gradient_hooks(parameter: Tensor) -> None:
     """torch.utils.swap_tensors leaves a parameter its hooks, but autograd no longer calls them."""
     with no_subclass_dispatch():

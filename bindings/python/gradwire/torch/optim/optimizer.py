@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NoReturn, cast
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,40 +12,30 @@ from torch.optim import Optimizer
 from gradwire.torch.gradients import limit, loss_scale
 from gradwire.torch.gradients.accumulation import checked_passes
 from gradwire.torch.gradients.bucket import Rules
-from gradwire.torch.gradients.residuals import Residuals
+from gradwire.torch.gradients.residuals import Residuals, holds_anything
 from gradwire.torch.ops import private
 from gradwire.torch.optim.slots import Slots
 from gradwire.torch.optim.stepper import Closure, Stepper
+from gradwire.torch.optim.wrapping import Wrapper, wrap
 
 RESIDUALS_KEY = "gradwire_residuals"
+AUTO_KEY = "gradwire_auto_level"
 
 
-@dataclass(frozen=True)
-class _Parts:
-    stepper: Stepper
-    optimizer: "weakref.ref[Distributed]"
-
-
-class Distributed(Optimizer):
-    """An optimizer whose step() uses the gradients of all ranks. See DistributedOptimizer.
-
-    Lightning wraps an optimizer in a subclass of its class that only forwards reads. So `self` may
-    be such a wrapper, and no method keeps anything on it.
-    """
-
-    _gradwire: _Parts
+class Distributed(Wrapper[Stepper]):
+    """An optimizer whose step() uses the gradients of all ranks. See DistributedOptimizer."""
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._gradwire.stepper.reducer.accumulation.passes_per_step
+        return self._gradwire.helper.reducer.accumulation.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Changes the number of backward passes after which the gradients are reduced."""
-        self._gradwire.stepper.reducer.accumulation.passes_per_step = checked_passes(passes)
+        self._gradwire.helper.reducer.accumulation.passes_per_step = checked_passes(passes)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes in this block only accumulate, and do not count as passes of the step."""
-        return self._gradwire.stepper.no_sync()
+        return self._gradwire.helper.no_sync()
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
         """Horovod needs this around a step() that follows synchronize(). Here it does nothing."""
@@ -55,39 +43,39 @@ class Distributed(Optimizer):
 
     def synchronize(self) -> None:
         """Waits for the reduced gradients. It is collective if backward() has left them local."""
-        self._gradwire.stepper.synchronize(self._real)
+        self._gradwire.helper.synchronize(self._real)
 
     def finish_updates(self) -> None:
         """Applies the updates that overlap_forward has deferred. It is not collective."""
-        self._gradwire.stepper.finish_updates()
+        self._gradwire.helper.finish_updates()
 
     def grad_norm(self) -> float:
         """The last step's L2 norm of the averaged gradient, before max_grad_norm clipped it."""
-        return limit.grad_norm(self._gradwire.stepper.reducer.rules.limit)
+        return limit.grad_norm(self._gradwire.helper.reducer.rules.limit)
 
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
         """Collective. Updates the weights from the reduced gradients."""
         real = self._real
         update = functools.partial(super(Distributed, real).step, **options)
-        return self._gradwire.stepper.step(real, update, closure)
+        return self._gradwire.helper.step(real, update, closure)
 
     # The wrapped class runs the step hooks; this stops PyTorch from running them here as well.
     step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Resets the gradients. Passes that no step() has used leave no trace."""
-        self._gradwire.stepper.before_zeroing()
+        self._gradwire.helper.before_zeroing()
         super(Distributed, self._real).zero_grad(*args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with all ranks' residuals. One rank may call it alone."""
         state, residuals = self._own_state_dict(), self._residuals
-        return {**state, RESIDUALS_KEY: residuals.state_dict()} if residuals else state
+        return self._with(state, residuals.state_dict()) if residuals else state
 
     def gather_state_dict(self) -> dict[str, Any]:
         """Collective. The first rank's has every rank's residuals apart, not summed."""
         state, residuals = self._own_state_dict(), self._residuals
-        return {**state, RESIDUALS_KEY: residuals.gather_state_dict()} if residuals else state
+        return self._with(state, residuals.gather_state_dict()) if residuals else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads what state_dict() or gather_state_dict() gave, on any number of ranks."""
@@ -95,6 +83,8 @@ class Distributed(Optimizer):
         residuals.check(saved)
         self._load_own_state_dict(state_dict)
         residuals.load_state_dict(saved)
+        if (auto := self._gradwire.helper.auto) is not None:
+            auto.start_over(state_dict.get(AUTO_KEY, 0), has_residuals=holds_anything(saved))
 
     def shared_state_dict(self) -> dict[str, Any]:
         """What a broadcast carries: the residuals too, if they have just come from a checkpoint."""
@@ -112,18 +102,15 @@ class Distributed(Optimizer):
         """Frees this rank's residuals. They start again from zero."""
         self._residuals.release()
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError("a DistributedOptimizer cannot be copied or pickled: save its state_dict()")
-
-    @property
-    def _real(self) -> "Distributed":
-        return cast(Distributed, self._gradwire.optimizer())
-
     @property
     def _residuals(self) -> Residuals:
-        reducer = self._gradwire.stepper.reducer
+        reducer = self._gradwire.helper.reducer
         reducer.refresh()
         return reducer.residuals
+
+    def _with(self, state: dict[str, Any], residuals: dict[str, Any]) -> dict[str, Any]:
+        auto = self._gradwire.helper.auto
+        return {**state, RESIDUALS_KEY: residuals, **({AUTO_KEY: auto.level} if auto else {})}
 
     def _own_state_dict(self) -> dict[str, Any]:
         self.finish_updates()
@@ -131,15 +118,10 @@ class Distributed(Optimizer):
 
     def _load_own_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.finish_updates()
-        real = self._real
-        own = {key: value for key, value in state_dict.items() if key != RESIDUALS_KEY}
-        super(Distributed, real).load_state_dict(own)
-        # A scheduler that was built before the wrapping holds the wrapped optimizer.
-        for key in vars(real).keys() & {"state", "param_groups"}:
-            vars(self._gradwire.stepper.wrapped)[key] = vars(real)[key]
+        self._load_wrapped_state_dict(state_dict)
 
     def _unscales_itself(self) -> bool:
-        stepper = self._gradwire.stepper
+        stepper = self._gradwire.helper
         if (scaler := loss_scale.calling_scaler()) is not None:
             stepper.before_scaler_looks(self._real, scaler)
         return bool(getattr(stepper.wrapped, private.UNSCALES_ITSELF, False))
@@ -166,16 +148,7 @@ def distribute(
 ) -> Distributed:
     """An optimizer of the same class, with the same state. With a `model`, it overlaps."""
     stepper = Stepper(optimizer, rules, slots, passes, model)
-    added = _Deferring if stepper.defers else Distributed
-    distributed = object.__new__(_combined(added, type(optimizer)))  # type: ignore[arg-type]
-    # A scheduler leaves its own `step` on the instance, which would bypass ours.
-    vars(distributed).update({k: v for k, v in vars(optimizer).items() if k != "step"})
-    vars(distributed)["_gradwire"] = _Parts(stepper, weakref.ref(distributed))
+    distributed = wrap(optimizer, _Deferring if stepper.defers else Distributed, stepper)
     slots.follow(distributed)
     stepper.reducer.start()
     return distributed
-
-
-@functools.cache
-def _combined(added: type[Distributed], base: type[Optimizer]) -> type[Distributed]:
-    return type(base.__name__, (added, base), {})

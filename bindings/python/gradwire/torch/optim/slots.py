@@ -5,15 +5,15 @@ import operator
 import weakref
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 import gradwire as gw
+from gradwire.torch.gradients.auto import Auto
 from gradwire.torch.gradients.layout import GRADIENT_DTYPE, Slot, in_canonical_order
 from gradwire.torch.ops import private
-from gradwire.torch.ops.compression import EXACT, CompressionChoice, codec_of_parameter
+from gradwire.torch.ops.compression import AUTO, EXACT, CompressionChoice, codec_of_parameter
 
 _gradient_dtype = operator.attrgetter(GRADIENT_DTYPE)
 
@@ -40,7 +40,10 @@ class Slots:
         self._fingerprint: list[object] = []
         self._forms: list[object] = []
         self._is_reported = False
-        self.has_tables = self.needs_true_units = False
+        #: Chooses for the slots that are `is_auto`, once the optimizer has set it.
+        self.auto: Auto | None = None
+        self._chosen = EXACT
+        self.has_tables = self.has_auto = self.needs_true_units = False
         self._rebuild(self._listed)
 
     def follow(self, optimizer: Optimizer) -> None:
@@ -72,6 +75,7 @@ class Slots:
         is_same = len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed))
         if (
             not is_same
+            or (self.auto is not None and self.auto.codec is not self._chosen)
             or any(map(_is_trainable, self._frozen))
             or (forms and self._has_new_forms())
         ):
@@ -103,6 +107,7 @@ class Slots:
 
     def _rebuild(self, listed: list[Tensor]) -> None:
         names = self._names_of(listed)
+        self._chosen = EXACT if self.auto is None else self.auto.codec
         parameters = {id(p): p for p in listed if not is_table(p)}
         slots = {
             key: self._slots.get(key) or Slot(names[key], parameter, EXACT, is_lazy(parameter))
@@ -115,14 +120,17 @@ class Slots:
                     f"the parameter '{slot.name}' is a DTensor, whose gradient its own mesh "
                     "reduces: use the plain optimizer, after hvd.init_process_group()"
                 )
-            like = torch.empty(0, dtype=slot.dtype, device="meta")
-            slot.codec = codec_of_parameter(self._compression, slot.name, like)
+            elements = None if slot.is_lazy else slot.parameter.numel()
+            codec = codec_of_parameter(self._compression, slot.name, slot.dtype, elements)
+            slot.is_auto = codec is AUTO
+            slot.codec = self._chosen if slot.is_auto else codec
         self._listed, self._names, self._slots = listed, names, slots
         self._trained = [slot.parameter for slot in slots.values()]
         self._strided = list(filter(private.has_own_memory, self._trained))
         self._frozen = [parameter for key, parameter in parameters.items() if key not in slots]
         self._fingerprint, self._forms = self._take_fingerprint(), self._take_forms()
-        self.needs_true_units = any(slot.codec.needs_true_units for slot in slots.values())
+        self.needs_true_units = any(s.is_auto or s.codec.needs_true_units for s in slots.values())
+        self.has_auto = any(slot.is_auto for slot in slots.values())
         self.has_tables, self._is_reported = any(map(is_table, listed)), False
 
     def _names_of(self, listed: list[Tensor]) -> dict[int, str]:

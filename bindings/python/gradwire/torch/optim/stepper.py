@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 import gradwire as gw
 from gradwire.torch.gradients import hooks, loss_scale, squares
+from gradwire.torch.gradients.auto import Auto
 from gradwire.torch.gradients.bucket import Rules
 from gradwire.torch.gradients.limit import Clip
 from gradwire.torch.gradients.reducer import Reducer
@@ -51,6 +52,16 @@ class Stepper:
     @property
     def defers(self) -> bool:
         return self._deferred is not None
+
+    @property
+    def auto(self) -> Auto | None:
+        """Made when a parameter first asks for it, which one that is unfrozen may do late."""
+        slots, rules = self._slots, self.reducer.rules
+        if slots.auto is None and slots.has_auto and rules.group.rank() >= 0:
+            name = f"{self.reducer.residuals.prefix}(auto)"
+            slots.auto = Auto(rules.group, name, overlaps=self.defers)
+            self.reducer.on_join = slots.auto.start_over
+        return slots.auto
 
     def finish_updates(self) -> None:
         for reducer in self._reducers():
@@ -99,6 +110,9 @@ class Stepper:
         private.note_step_for_scheduler(self.wrapped)
         reductions = self._reduce_for_step() if closure is None else []
         self.reducer.check_replicas()
+        self.reducer.rules.starvation.count_step(optimizer, self.reducer.residuals.own)
+        if (auto := self.auto) is not None:
+            auto.before_step()
         if closure is not None:
             return False
         clip = self._find_clip(loss_scale.calling_scaler())
@@ -242,12 +256,16 @@ class Stepper:
     @private.never_compiled
     def _end_step(self, optimizer: Optimizer) -> None:
         self._unscale = None
-        for reducer in self._reducers():
-            has_residuals, clip = bool(reducer.residuals), self._clip
-            reducer.end_step(
-                taken=not (has_residuals and loss_scale.step_is_skipped(optimizer)),
-                weight=clip.weight() if has_residuals and clip is not None else 1.0,
-            )
+        reducers, weight = self._reducers(), 1.0
+        # Each of these waits for a GPU, and matters only to residuals.
+        has_residuals = any(reducer.residuals for reducer in reducers)
+        taken = not (has_residuals and loss_scale.step_is_skipped(optimizer))
+        if has_residuals and self._clip is not None:
+            weight = self._clip.weight()
+        for reducer in reducers:
+            reducer.end_step(taken=taken, weight=weight)
+        if self._slots.auto is not None:
+            self._slots.auto.after_step(weight * taken)
         self._end_turn()
 
 
