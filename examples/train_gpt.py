@@ -1,11 +1,13 @@
 """Trains a small GPT on the bytes of a text, as transformers are trained: with tied embeddings,
 AdamW, a schedule and clipping. Each step overlaps the next one's forward pass.
 
-mpirun -n 2 --bind-to none python examples/train_gpt.py --text book.txt
+mpirun -n 2 --bind-to none python examples/train_gpt.py --text book.txt --compression int4
 """
 
+import argparse
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +25,10 @@ REPORTS = 10
 
 
 class Gpt(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, symbols: int = 256, *, is_tied: bool = True) -> None:
         super().__init__()
-        self.bytes = nn.Embedding(256, WIDTH)
+        self.bytes = nn.Embedding(symbols, WIDTH)
+        nn.init.normal_(self.bytes.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(CONTEXT, WIDTH))
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(
@@ -34,8 +37,9 @@ class Gpt(nn.Module):
             for _ in range(LAYERS)
         )
         self.norm = nn.LayerNorm(WIDTH)
-        self.head = nn.Linear(WIDTH, 256, bias=False)
-        self.head.weight = nn.init.normal_(self.bytes.weight, std=0.02)
+        self.head = nn.Linear(WIDTH, symbols, bias=not is_tied)
+        if is_tied:
+            self.head.weight = self.bytes.weight
 
     def forward(self, passages: Tensor) -> Tensor:
         """The mean loss in guessing each byte from those before it."""
@@ -73,10 +77,23 @@ def held_out_loss(model: nn.Module, passages: Tensor) -> float:
     return float(hvd.allreduce(total, name="held-out loss", op=hvd.Sum)) / len(passages)
 
 
+def distribute(model: nn.Module, args: argparse.Namespace) -> Any:
+    adamw = torch.optim.AdamW(model.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
+    options = {"compression": args.compression, "max_grad_norm": MAX_GRAD_NORM}
+    if args.local_steps is None:
+        named = model.named_parameters()
+        return hvd.DistributedOptimizer(adamw, named, overlap_forward=model, **options)
+    delay = min(1, args.local_steps - 1)
+    return hvd.LocalStepOptimizer(adamw, model, args.local_steps, delay_steps=delay, **options)
+
+
 def main() -> None:
     parser = training.argument_parser(__doc__, steps=1000)
     parser.add_argument(
         "--text", type=Path, nargs="+", default=[], help="UTF-8 files (default: Debian's fortunes)"
+    )
+    parser.add_argument(
+        "--local-steps", type=training.positive, help="steps that a rank takes between exchanges"
     )
     args = parser.parse_args()
     with training.exit_on_bad_data():
@@ -87,13 +104,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
     model = Gpt()
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    optimizer = hvd.DistributedOptimizer(
-        torch.optim.AdamW(model.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True),
-        model.named_parameters(),
-        compression=args.compression,
-        overlap_forward=model,
-        max_grad_norm=MAX_GRAD_NORM,
-    )
+    optimizer = distribute(model, args)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, functools.partial(rate_factor, args.steps)
     )
@@ -111,6 +122,8 @@ def main() -> None:
             optimizer.step()
             schedule.step()
             losses.append(loss.detach())
+        if args.local_steps is not None:
+            optimizer.synchronize()  # so that all ranks evaluate one model
         report.end_period(
             label,
             loss=float(hvd.allreduce(torch.stack(losses).mean(), name="loss")),

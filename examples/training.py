@@ -38,7 +38,7 @@ def positive(text: str) -> int:
 
 def _codec(text: str) -> str:
     try:
-        gw.parse_compression(text)
+        gw.parse_compression(None if text == "auto" else text)
     except gw.InvalidArgument as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
@@ -63,7 +63,7 @@ def argument_parser(description: str | None, **length: int) -> argparse.Argument
         type=_codec,
         default="none",
         metavar="CODEC",
-        help="none (the default), fp16, bf16, 2bit:T, threshold:T or topk:R",
+        help="none (default), auto, int8, int4, int2, fp16, bf16, 2bit:T, threshold:T or topk:R",
     )
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--json", type=_output_file, help="also write the reported figures here")

@@ -12,6 +12,7 @@ from contest import hosts
 from torch import nn
 from torch._C._distributed_c10d import TCPStore
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -33,6 +34,8 @@ class Entrant:
     least_share: float = 1.0
     warmups: int = 1
     overlaps: bool = False
+    #: Ends what the optimizer has in flight; and if told that it is the end, makes one model.
+    finish: Callable[[Any, bool], object] = lambda optimizer, is_end: None
 
 
 def start_gloo() -> None:
@@ -114,7 +117,35 @@ def gradwire(codec: str = "none", *, overlap: bool = False, clips: bool = True) 
     name = "gradwire" + ", overlap" * overlap + f", {codec}" * (codec != "none")
     name += "" if clips else ", unclipped"
     share = {"none": 1.0, "fp16": 0.5, "bf16": 0.5}.get(codec, SPARSEST)
-    return Entrant(name, distribute, share, overlaps=overlap)
+    return Entrant(name, distribute, share, 1, overlap, lambda each, _: each.finish_updates())
+
+
+def local_steps(steps: int, delay: int, codec: str) -> Entrant:
+    def distribute(
+        model: nn.Module, optimizer: Optimizer, max_norm: float | None
+    ) -> tuple[nn.Module, Optimizer]:
+        return model, hvd.LocalStepOptimizer(
+            optimizer, model, steps, codec, delay_steps=delay, max_grad_norm=max_norm
+        )
+
+    name = f"gradwire, {steps} local steps" + f", delay {delay}" * (delay > 0) + f", {codec}"
+    return Entrant(name, distribute, 0, finish=lambda each, is_end: is_end and each.synchronize())
+
+
+def post_local_sgd(steps: int) -> Entrant:
+    """PyTorch's averager of the weights, from the first step on. It then needs no DDP."""
+
+    def distribute(
+        model: nn.Module, optimizer: Optimizer, max_norm: float | None
+    ) -> tuple[nn.Module, Optimizer]:
+        averager = PeriodicModelAverager(steps)
+        averager.step = 1  # so that a round ends with its average
+        optimizer.register_step_post_hook(
+            lambda *_: averager.average_parameters(model.parameters())
+        )
+        return _clipping(lambda each: each)(model, optimizer, max_norm)
+
+    return Entrant(f"post-local SGD, {steps} steps", distribute, 0)
 
 
 def alone() -> Entrant:
@@ -122,12 +153,21 @@ def alone() -> Entrant:
 
 
 def parse(text: str) -> Entrant:
-    """ddp:MIB, fp16:MIB, powersgd:RANK, alone, gradwire[:CODEC], overlap[:CODEC] or unclipped."""
+    """ddp:MIB, fp16:MIB, powersgd:RANK, postlocal:STEPS, alone, gradwire[:CODEC], overlap[:CODEC],
+    unclipped or local:STEPS:DELAY:CODEC."""
     kind, _, argument = text.partition(":")
     if kind in ("gradwire", "overlap"):
-        gw.parse_compression(argument or "none")
+        gw.parse_compression(None if argument in ("", "auto") else argument)
         return gradwire(argument or "none", overlap=kind == "overlap")
-    numbered = {"ddp": ddp, "fp16": ddp_fp16, "powersgd": ddp_power_sgd}
+    if kind == "local":
+        steps, delay, codec = argument.split(":", 2)
+        return local_steps(int(steps), int(delay), codec)
+    numbered = {
+        "ddp": ddp,
+        "fp16": ddp_fp16,
+        "powersgd": ddp_power_sgd,
+        "postlocal": post_local_sgd,
+    }
     if kind in numbered and argument.isdigit() and int(argument) > 0:
         return numbered[kind](int(argument))
     if text == "alone":

@@ -49,13 +49,13 @@ def parse_arguments() -> argparse.Namespace:
 
     def command(name: str, what: str, rounds: int | None, samples: int) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, parents=[common], help=what)
-        if name != "converge":
+        if name not in ("converge", "learn"):
             sub.add_argument("--rounds", type=positive, default=rounds, help="turns of each")
         if samples:
             sub.add_argument("--samples", type=positive, default=samples, help="in each turn")
         if name in ("allreduce", "step"):
             sub.add_argument("--horovod", type=Path, metavar="PREFIX", help="its environment")
-        if name in ("step", "converge"):
+        if name in ("step", "converge", "learn"):
             sub.add_argument("--with", dest="entrants", nargs="+", type=entrants.parse,
                              default=[*map(entrants.parse, STANDARD)], metavar="ENTRANT",
                              help=entrants.parse.__doc__)  # fmt: skip
@@ -70,6 +70,10 @@ def parse_arguments() -> argparse.Namespace:
     sub.add_argument("task", choices=GOALS)
     sub.add_argument("--goal", type=float, help=f"the accuracy or perplexity; by default {GOALS}")
     sub.add_argument("--seed", type=int, default=0)
+    sub = command("learn", "a language model's loss after so many steps", None, 0)
+    sub.add_argument("task", choices=["gpt", "distilgpt2"])
+    sub.add_argument("--steps", type=positive, default=1000)
+    sub.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     sub = command("embedding", "a step on a large embedding", 15, 10)
     sub.add_argument("--rows", type=positive, default=10**6)
     return parser.parse_args()
@@ -95,6 +99,12 @@ def measure(options: argparse.Namespace, twin: Twin | None) -> Iterator[Row]:
         task = getattr(convergence, options.task)(options.seed, goal)
         row = convergence.measure(task, options.entrants, options.seed)
         yield {"work": f"converge-{options.task}", "goal": goal} | row
+    elif options.command == "learn":
+        import language
+
+        lesson = getattr(language, options.task)()
+        row = language.measure(lesson, options.entrants, options.steps, options.seeds)
+        yield {"work": f"learn-{options.task}"} | row
     else:
         import embedding
 

@@ -100,9 +100,12 @@ def test_the_language_model_learns_a_repetitive_text(tmp_path):
     assert epochs[-1]["bytes_sent"] > 0
 
 
-def test_the_gpt_learns_a_repetitive_text(tmp_path):
+@pytest.mark.parametrize("recipe", [(), ("--compression", "int2", "--local-steps", 3)])
+def test_the_gpt_learns_a_repetitive_text(tmp_path, recipe):
     (text := tmp_path / "text.txt").write_text("Über den Wolken, 雲の上, ist es still.\n" * 99)
-    job, reports = train("train_gpt.py", tmp_path / "report.json", "--text", text, "--steps", 45)
+    job, reports = train(
+        "train_gpt.py", tmp_path / "report.json", "--text", text, "--steps", 45, *recipe
+    )
     assert f"step 45: loss {reports[-1]['loss']:.4g}, held out loss" in job.stdout
     assert reports[-1]["held_out_loss"] < reports[0]["held_out_loss"] / 3
     assert reports[-1]["bytes_sent"] > 0
