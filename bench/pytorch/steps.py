@@ -32,7 +32,7 @@ def measure(
             Contender(entrant.name, step, drain, entrant.least_share, entrant.warmups)
         )
     run_contest(contenders, rounds, samples)
-    row = _row(contenders, getattr(model, "sent_bytes", sum(p.nbytes for p in model.parameters())))
+    row = _row(contenders, workloads.least_bytes(model))
     if losses:  # of the exact contenders, over the steps that all have taken
         row["loss_spread"] = float(np.ptp(list(zip(*losses, strict=False)), axis=1).max())
     return row

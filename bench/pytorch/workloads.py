@@ -1,6 +1,6 @@
 """The models that the comparison trains. Each returns its own loss, on a batch that it holds.
 
-A model with a `max_grad_norm` is clipped to it, and one with `sent_bytes` need send no more.
+A model with a `max_grad_norm` is clipped to it.
 Horovod's ranks import this too, under Python 3.9.
 """
 
@@ -135,7 +135,6 @@ class Table(nn.Embedding):
     def __init__(self) -> None:
         super().__init__(50_000, 256)
         self.ids = torch.randperm(self.num_embeddings)[:2048]
-        self.sent_bytes = self.weight[self.ids].nbytes
 
     def forward(self) -> Tensor:  # type: ignore[override]
         return super().forward(self.ids).square().mean()
@@ -201,6 +200,14 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
         for profile in ("vgg19", "resnet50", "gpt2")
     },
 }
+
+
+def least_bytes(model: nn.Module) -> int:
+    """What a step must average. Of a table that is only looked up, that is some rows at most."""
+    if isinstance(model, Table):
+        return model.weight[model.ids].nbytes
+    others = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    return sum({id(p): p.nbytes for each in others for p in each.parameters(recurse=False)}.values())
 
 
 def fresh(name: str, rank: int) -> tuple[nn.Module, torch.optim.Optimizer]:
