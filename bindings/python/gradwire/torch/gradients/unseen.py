@@ -21,6 +21,8 @@ from gradwire.torch.ops import private
 # The parameters that compiled code takes, each with whether that code has met it unfinished.
 _compiled: Any = WeakIdKeyDictionary()
 _unfinished_at_compiling: set[int] = set()
+# Of each model that lives. Every module's call looks here, so it is a plain list.
+_unfinished: list[dict[int, Any]] = []
 
 
 class UnseenUses:
@@ -28,13 +30,13 @@ class UnseenUses:
 
     def __init__(self, model: nn.Module, unfinished: dict[int, Any]) -> None:
         """`unfinished` always holds the ids of the parameters whose updates are pending."""
-        self.unfinished = unfinished
         self._model = model
         self._guarded: set[int] = set()
         self._known_compiled = -1
         self._caught: set[int] = set()
         self._module_hook = _ModuleHook.shared()
-        _models.add(self)
+        _unfinished.append(unfinished)
+        weakref.finalize(self, _forget, unfinished)
         _follow_compiler()
         private.call_before_compiling(_before_compiling)
 
@@ -69,7 +71,8 @@ class UnseenUses:
                 self._guarded.update(map(id, module.parameters()))
 
 
-_models: weakref.WeakSet[UnseenUses] = weakref.WeakSet()
+def _forget(unfinished: dict[int, Any]) -> None:
+    _unfinished[:] = [each for each in _unfinished if each is not unfinished]
 
 
 def _aliased(parameters: Sequence[Tensor]) -> set[int]:
@@ -97,14 +100,13 @@ class _ModuleHook:
 
 
 def _before_module(module: nn.Module, _inputs: Any) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not any(_unfinished):
         return
     # TorchScript and torch.compile read parameters from C++. In evaluation, torch.nn's
     # transformers choose their kernels by whether any parameter has a `__torch_function__`.
     evaluating = not (module.training or torch.is_grad_enabled())
     if evaluating or isinstance(module, torch.jit.ScriptModule) or private.is_compiled(module):
-        if any(model.unfinished for model in _models):
-            watch.finish(module.parameters())
+        watch.finish(module.parameters())
     else:
         watch.finish(private.own_parameters(module))  # it may hand them to a C++ extension
 
@@ -120,8 +122,7 @@ def _call_compiled(
 def _before_compiling(*_: object) -> None:
     """The compiler must meet plain parameters: it would trace the watch, and the update in it."""
     _unfinished_at_compiling.clear()
-    for model in list(_models):
-        _unfinished_at_compiling.update(model.unfinished)
+    _unfinished_at_compiling.update(*_unfinished)
     if _unfinished_at_compiling:
         with private.outside_compiler():
             watch.finish_everything()

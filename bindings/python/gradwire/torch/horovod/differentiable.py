@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from gradwire.errors import InvalidArgument
 from gradwire.handle import together
@@ -16,8 +17,8 @@ from gradwire.torch.horovod.asynchronous import member_names
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
 from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
 from gradwire.torch.ops import operations
-from gradwire.torch.ops.compression import AnyCompression, Compression, codec_for
-from gradwire.torch.ops.tensors import is_plain_on_host, memory_of, result_of
+from gradwire.torch.ops.compression import AnyCompression, Compression, NoneCompressor, codec_for
+from gradwire.torch.ops.tensors import memory_of, result_of
 
 _Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -91,13 +92,18 @@ def allreduce(
 ) -> Tensor:
     """Returns the reduction of `tensor` over the ranks, by default their average."""
     kind = op_name(op, average)
-    factors = prescale_factor, postscale_factor
-    plain = is_plain_on_host(tensor) and not tensor.requires_grad
-    if plain and compression is Compression.none and tensor.numel() <= _FEW_ELEMENTS:
-        # A metric is a few bytes, and the general path would cost more than sending them.
+    plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
+    is_few = plain and tensor.is_floating_point() and tensor.numel() <= _FEW_ELEMENTS
+    if is_few and compression is NoneCompressor and tensor.layout is torch.strided:
+        # A metric is a few bytes, and the general path would cost more than sending them. A copy of
+        # our own needs none of the checks that a script's tensor gets.
         result = tensor.clone()
-        process_set.group.native.allreduce(result, result, name or "", 0, kind, *factors, None)
+        memory = to_dlpack(result)
+        process_set.group.native.allreduce(
+            memory, memory, name or "", 0, kind, prescale_factor, postscale_factor, None
+        )
         return result
+    factors = prescale_factor, postscale_factor
     return _allreduce_all([(name or "", tensor)], compression, kind, *factors, process_set)[0]
 
 
