@@ -136,18 +136,21 @@ def test_a_rank_that_alone_reads_its_gradients_keeps_the_others_bits(dtype, over
 
 @on_few_ranks
 @with_and_without_overlap
-@pytest.mark.parametrize("compression", [None, "bf16"])
-@pytest.mark.parametrize("edit", ["halve", "replace", "drop"])
+@pytest.mark.parametrize("compression", [None, "bf16", "int4"])
+@pytest.mark.parametrize("edit", ["halve", "replace", "drop", "divide all", "mend"])
 def test_the_norm_is_of_the_gradients_as_the_script_leaves_them(edit, compression, overlap):
     model = Weights(LARGE, LARGE)
     optimizer = distributed(model, overlap=overlap, compression=compression, max_grad_norm=1)
-    model(2.0).backward()
+    model({"divide all": 8193.0, "mend": math.inf}.get(edit, 2.0)).backward()
     if edit == "halve":
         model.all[0].grad.data.mul_(0.5)
-    else:
+    elif edit in ("replace", "drop"):
         model.all[0].grad = torch.ones(LARGE) if edit == "replace" else None
+    else:
+        for each in model.all:
+            each.grad.div_(8193).nan_to_num_(1, 1, 1)
     optimizer.step()
-    expected = (LARGE * (4 if edit == "drop" else 5)) ** 0.5
+    expected = (LARGE * {"halve": 5, "replace": 5, "drop": 4}.get(edit, 2)) ** 0.5
     assert optimizer.grad_norm() == pytest.approx(expected, rel=0.05 if compression else 1e-9)
 
 
@@ -195,6 +198,23 @@ def test_a_scaler_s_units_come_off_and_an_overflow_on_one_rank_skips_the_step(wa
         assert not math.isfinite(norm) if step is None else norm == pytest.approx(norms[step], 1e-4)
     assert scaler.get_scale() == 512
     assert_close(model, expected)
+
+
+@on_few_ranks
+@pytest.mark.parametrize("compression", [None, "bf16", "int8"])
+def test_a_skipped_pass_that_the_model_drops_leaves_nothing_even_on_a_rank_with_no_next(
+    compression,
+):
+    model, scaler = Weights(LARGE), torch.amp.GradScaler("cpu", 4)
+    options = {"compression": compression, "max_grad_norm": 999, "grad_scaler": scaler}
+    optimizer = distributed(model, unit_sgd, **options)
+    for gradient in (math.inf, float(hvd.size())):
+        model.zero_grad()
+        if math.isinf(gradient) or hvd.rank() == 0:
+            scaler.scale(model(gradient)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert model.values() == [-1]
 
 
 def two_optimizers(model, limit, **options):
@@ -397,6 +417,8 @@ def test_one_wild_batch_does_not_live_on_in_the_residual(through):
 def test_a_script_s_own_clipping_after_a_residual_names_the_cure(through):
     model, _optimizer, _ = start(through, built(mlp), sgd, compression="2bit:0.005")
     loss_of(model, 0).backward()
+    if hasattr(nn.utils, "get_total_norm"):  # which only reads
+        assert nn.utils.get_total_norm([p.grad for p in model.parameters()]) > 0
     with pytest.raises(gw.StateError, match="pass max_grad_norm="):
         clip_grad_norm_(model.parameters(), 1)
 
@@ -429,6 +451,18 @@ def test_ddp_hook_clips_as_one_process_does(way):
             parameter.data -= 0.05 * parameter.grad
         assert state.grad_norm() == pytest.approx(norms[step], rel=1e-4)
     assert_close(model, expected)
+
+
+@uses_ddp
+def test_under_ddp_hook_an_overflow_in_one_optimizer_skips_both():
+    model, scaler = Weights(4, 4), torch.amp.GradScaler("cpu", 4)
+    ddp, _, _ = start("ddp_hook", model, lambda _: None, max_grad_norm=1)
+    optimizers = [unit_sgd([each]) for each in model.all]
+    scaler.scale(ddp(1.0) + model.all[1].sum() * math.inf).backward()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    scaler.update()
+    assert (model.values(), scaler.get_scale()) == ([0, 0], 2)
 
 
 @on_few_ranks

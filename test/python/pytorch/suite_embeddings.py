@@ -193,7 +193,7 @@ def test_half_types_and_compiled_code(monkeypatch, way, tied):
 
 
 @on_few_ranks
-@pytest.mark.parametrize("way", ["term hook", "gradient hook", "raises", "no lookup"])
+@pytest.mark.parametrize("way", ["term hook", "gradient hook", "raises", "no lookup", "inputs"])
 def test_a_tied_head_s_term_is_never_missed(monkeypatch, sent, way):
     def squash(parameter):
         parameter.grad.tanh_()
@@ -213,6 +213,10 @@ def test_a_tied_head_s_term_is_never_missed(monkeypatch, sent, way):
             with pytest.raises(ZeroDivisionError):
                 loss_of(model, 7).backward()
             failing.remove()
+        if way == "inputs":
+            model.head.compile(backend="aot_eager")
+            loss_of(model, 7).backward(inputs=list(model.middle.parameters()))
+            assert model.table.weight.grad is None
         if way == "no lookup":
             model.head(torch.ones(WIDTH) * hvd.rank()).square().mean().backward()
             optimizer.step()

@@ -1,7 +1,7 @@
 """A DistributedDataParallel communication hook that sends gradients through gradwire's codecs."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -154,7 +154,7 @@ class HookState(hooks.Owner):
         if self._optimizers is None:
             self._optimizers = weakref.WeakSet(steps.optimizers_holding(self._members))
         if not self._optimizers:  # nothing tells of an update by hand, so every pass counts
-            self._clip(self._scaler)
+            self._clip(self._scaler, self._members)
             self._commit()
 
     def before_clipping(self, gradient_ids: set[int]) -> None:
@@ -174,7 +174,7 @@ class HookState(hooks.Owner):
         if self._is_stepped_by(step):
             if self._optimizers is not None:
                 self._optimizers.add(step.optimizer)
-            self._clip(step.scaler or self._scaler)
+            self._clip(step.scaler or self._scaler, step.parameter_ids)
 
     def after_step(self, step: steps.Step) -> None:
         if self._is_stepped_by(step):
@@ -209,11 +209,12 @@ class HookState(hooks.Owner):
                     adds_to_result=name in self._after_results,
                 )
 
-    def _clip(self, scaler: GradScaler | None) -> None:
-        """The first of the model's optimizers to step clips for all."""
+    def _clip(self, scaler: GradScaler | None, stepping: Container[int]) -> None:
+        """The first of the model's optimizers to step clips for all, but each skips on its own."""
         if self._limit is not None:
             clip = self._limit.clip_for(self, scaler)
-            clip.apply(self._parameters.values())
+            listed = self._parameters.values()
+            clip.apply(each for each in listed if not clip.skips_step or id(each) in stepping)
             self._weight = clip.weight() if self._residuals else 1.0
 
     def _after_last_bucket(self) -> None:

@@ -42,17 +42,17 @@ class DdpNorm:
 
     def squared(self, scale: float, unscaled: Collection[int], counted: set[int]) -> Tensor:
         """The gradients were sent with `scale`, which has come off those of `unscaled` since."""
-        scaled, plain, edits = list[Tensor](), list[Tensor](), []
+        scaled, plain, results = list[Tensor](), list[Tensor](), []
         for name, parameter in self._parameters.items():
             is_unscaled = id(parameter) in unscaled
             if self._reduced is not None and name in self._sketches:
-                edits.append(
-                    self._sketches[name].edit([parameter.grad], scale if is_unscaled else 1)
+                results.append(
+                    self._sketches[name].then_and_now([parameter.grad], scale if is_unscaled else 1)
                 )
             elif id(parameter) not in counted:
                 (plain if is_unscaled else scaled).append(parameter)
             counted.add(id(parameter))
         terms = [squares.of_parameters(plain), squares.of_parameters(scaled) / scale**2]
         if self._reduced is not None:
-            terms.append(sketch.squared_norm(result_of(self._reduced), edits) / scale**2)
+            terms.append(sketch.squared_norm(result_of(self._reduced), results) / scale**2)
         return squares.added(terms)

@@ -154,7 +154,8 @@ class Bucket:
 
     def _prepare_for_norm(self, *, is_dense: bool) -> None:
         self._in_norm = is_dense and self._codec is EXACT and self._sending() is Sending.WHOLE
-        first, earlier = self.slots[0], self.slots[0].sketch
+        first = self.slots[0]
+        earlier = first.sketch if self._codec.keeps_residual else None
         first.sketch = None
         if self._codec.native is not None and (is_dense or self._rules.sparse_as_dense):
             names = [slot.name for slot in self.slots]
@@ -246,8 +247,9 @@ class Bucket:
             return reduced.then(lambda _: gradient.copy_(dense.to_sparse(gradient.sparse_dim())))
         entries = gradient.detach().coalesce()
         self._note_extremes(entries.values())
+        codec = EXACT if slot.is_auto else self._codec
         total = operations.sparse_allreduce(
-            rules.group, entries, name, rules.op, codec=self._codec, priority=self.priority
+            rules.group, entries, name, rules.op, codec=codec, priority=self.priority
         )
         return total.then(gradient.copy_)
 

@@ -21,7 +21,7 @@ from gradwire.torch.gradients.presence import Presence
 from gradwire.torch.ops import private
 
 _LOOKUPS = ("EmbeddingBackward", "EmbeddingBagBackward", "IndexBackward", "IndexSelectBackward")
-# Whole graphs are searched in passes 1, 2, 4 and so on, and then at this interval.
+# Whole graphs are searched for reductions 1, 2, 4 and so on, and then at this interval.
 _SEARCH_INTERVAL = 256
 
 #: A node of the graph, and which of its outputs is a term of a table's gradient.
@@ -40,19 +40,19 @@ class Embeddings:
         #: How many uses other than lookups each tied table had at the last search.
         self._heads: dict[Bucket, int] = {}
         #: And how many lookups. With several, taking the head aside would reorder their sum.
-        self._lookups: collections.Counter[Bucket] = collections.Counter()
-        self._passes = 0
+        self._lookups: dict[Bucket, int] = {}
+        #: The number of the coming one.
+        self._reduction = 1
         self._hooks: list[RemovableHandle] = []
         self._asked: tuple[Presence, list[Slot]] | None = None
 
     def follow(self, buckets: Sequence[Bucket]) -> None:
         self._buckets = {id(each.parameters[0]): each for each in buckets if each.may_be_table}
-        self._heads, self._passes = {}, 0
+        self._heads, self._lookups, self._reduction = {}, {}, 1
 
     def before_pass(self, roots: Sequence[Node], on_head: OnHead) -> None:
         """Call for each pass that is reduced."""
-        self._passes += 1
-        if self._passes.bit_count() == 1 or self._passes % _SEARCH_INTERVAL == 0:
+        if self._reduction.bit_count() == 1 or self._reduction % _SEARCH_INTERVAL == 0:
             heads = self._search(roots)
         else:
             heads = self._find_heads(roots)
@@ -73,6 +73,7 @@ class Embeddings:
 
     def ask(self, presence: Presence) -> None:
         """Takes the presence that wishes() rides with."""
+        self._reduction += 1
         if self._buckets:
             self._asked = presence, [bucket.slots[0] for bucket in self._buckets.values()]
 
@@ -96,7 +97,7 @@ class Embeddings:
             bucket.slots[0].sending = Sending.WHOLE
 
     def _search(self, roots: Sequence[Node]) -> dict[Bucket, list[_Use]]:
-        looked_up = self._lookups = collections.Counter()
+        looked_up: collections.Counter[Bucket] = collections.Counter()
         heads: dict[Bucket, list[_Use]] = collections.defaultdict(list)
         for bucket, node, index in self._uses(roots) if self._buckets else ():
             if node.name().startswith(_LOOKUPS):
@@ -106,7 +107,8 @@ class Embeddings:
         for bucket in looked_up:
             bucket.slots[0].wish = self._wish(bucket.parameters[0], is_tied=bucket in heads)
         tied = [each for each in looked_up if each.slots[0].wish is Sending.HEAD_FIRST]
-        self._heads = {bucket: len(heads[bucket]) for bucket in tied}
+        self._lookups.update(looked_up)
+        self._heads.update({bucket: len(heads[bucket]) for bucket in tied})
         return {bucket: heads[bucket] for bucket in tied}
 
     def _wish(self, table: Tensor, *, is_tied: bool) -> Sending:

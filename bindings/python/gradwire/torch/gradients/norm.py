@@ -46,9 +46,10 @@ class Norm:
 
     def results_needed(self) -> list[Transfer]:
         """The transfers to deliver before squared()."""
-        needed = [each for each, _ in self._sketched if not each.is_untouched()]
-        is_early = all(map(Transfer.is_untouched, self._exact))
-        return [*self._local, *needed, *(() if is_early else self._exact)]
+        needed = list(self._local)
+        for alike in (self._exact, [transfer for transfer, _ in self._sketched]):
+            needed += () if all(map(Transfer.is_untouched, alike)) else alike
+        return needed
 
     def squared(self, scale: float, remaining_scale: float) -> Tensor:
         """Of gradients that were sent with a loss scale, of which some may have come off since."""
@@ -61,11 +62,14 @@ class Norm:
                 present = _squares_of(self._exact) / remaining_scale**2
                 terms.append(torch.where((present - sent).abs() < _SAME_SUM * sent, sent, present))
         if self._sketch is not None:
-            edits = [
-                each.edit([slot.parameter.grad for slot in transfer.slots], scale / remaining_scale)
+            results = [
+                each.then_and_now(
+                    [slot.parameter.grad for slot in transfer.slots], scale / remaining_scale
+                )
                 for transfer, each in self._sketched
+                if not transfer.is_untouched()
             ]
-            terms.append(sketch.squared_norm(result_of(self._sketch), edits) / scale**2)
+            terms.append(sketch.squared_norm(result_of(self._sketch), results) / scale**2)
         return squares.added(terms)
 
 

@@ -47,9 +47,10 @@ class Sketch:
         self._result = self._of(gradients)
         self.held_back = self.sent - self._result / (self._group.size() if op == "sum" else 1)
 
-    def edit(self, gradients: Gradients, factor: float) -> Tensor | None:
-        """What the script has added to the result, which has since been divided by `factor`."""
-        return None if self._result is None else self._of(gradients) * factor - self._result
+    def then_and_now(self, gradients: Gradients, factor: float) -> tuple[Tensor, Tensor]:
+        """Of the result, and of the gradients as the script has left it, times `factor`."""
+        assert self._result is not None
+        return self._result, self._of(gradients) * factor
 
     def _of(self, gradients: Gradients) -> Tensor:
         sketch = torch.zeros(gw.SKETCH_SIZE, dtype=torch.float32, device=self._device)
@@ -66,8 +67,19 @@ def reduce(group: gw.Group, name: str, op: str, sketches: Sequence[Sketch]) -> H
     return operations.allreduce(group, total, total, name, op, codec=_ON_THE_WIRE, priority=URGENT)
 
 
-def squared_norm(reduced: Tensor, edits: Sequence[Tensor | None]) -> Tensor:
-    return _added([reduced, *(each for each in edits if each is not None)]).double().square().sum()
+def squared_norm(reduced: Tensor, results: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """`results` has then_and_now() of all the sketches, or of none if the script has touched none.
+
+    What the codecs have held back will come out of later steps, which the script will scale as it
+    has scaled this one. With no edit this gives the very bits of `reduced`.
+    """
+    whole = reduced.double()
+    if results:
+        then, now = (_added(each).to(whole) for each in zip(*results, strict=True))
+        scale = ((now * then).sum() / (then * then).sum()).nan_to_num(1)
+        whole = scale * whole + (now - scale * then)
+        whole = torch.where(whole.isfinite().all(), whole, now)  # it may have mended an overflow
+    return whole.square().sum()
 
 
 def _added(sketches: Sequence[Tensor]) -> Tensor:

@@ -86,7 +86,8 @@ def wrap_backward(around: Callable[[Callable[[], Any], list[Node]], Any]) -> Non
         if not kwargs.get("accumulate_grad"):
             return engine(outputs, *args, **kwargs)
         nodes = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
-        roots = [node for node in nodes if node is not None]
+        is_partial = bool(args[3])  # its `inputs`: a node may then give terms that go nowhere
+        roots = [node for node in nodes if node is not None and not is_partial]
         return around(lambda: engine(outputs, *args, **kwargs), roots)
 
     # The tracer patches both for a while, and then restores both from the second.
@@ -95,15 +96,16 @@ def wrap_backward(around: Callable[[Callable[[], Any], list[Node]], Any]) -> Non
 
 
 def report_clipping(report: Callable[[list[Tensor]], None]) -> None:
-    """From now on, calls `report` with the gradients whose norm torch.nn.utils is about to take.
+    """From now on, calls `report` with the gradients that torch.nn.utils is about to clip by norm.
 
     A script may have imported clip_grad_norm_ already, so this wraps a function that it calls.
     """
     module = vars(torch.nn.utils.clip_grad)
+    clippers = ("clip_grad_norm_", "_clip_grads_with_norm_")
     sort = module["_group_tensors_by_device_and_dtype"]
 
     def report_and_sort(lists: list[list[Tensor]], *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and "norm" in sys._getframe(1).f_code.co_name:
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name in clippers:
             report(lists[0])
         return sort(lists, *args, **kwargs)
 
