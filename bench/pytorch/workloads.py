@@ -207,7 +207,9 @@ def least_bytes(model: nn.Module) -> int:
     if isinstance(model, Table):
         return model.weight[model.ids].nbytes
     others = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
-    return sum({id(p): p.nbytes for each in others for p in each.parameters(recurse=False)}.values())
+    return sum(
+        {id(p): p.nbytes for each in others for p in each.parameters(recurse=False)}.values()
+    )
 
 
 def fresh(name: str, rank: int) -> tuple[nn.Module, torch.optim.Optimizer]:

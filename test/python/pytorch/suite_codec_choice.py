@@ -157,6 +157,34 @@ def test_a_checkpoint_resumes_with_the_codec_that_auto_had_taken(scripted):
     assert_same_bits(resumed.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("through", ["optimizer", "local steps"])
+def test_auto_keeps_its_choice_through_a_join_and_a_broadcast(scripted, through):
+    scripted += [2]
+    model = Sums()
+    _, optimizer = start(through, model, unit_sgd, "auto")
+    follow(model, optimizer, range(9 if hvd.rank() else 0))
+    hvd.join()
+    hvd.broadcast_parameters(model.state_dict(), 1)
+    hvd.broadcast_optimizer_state(optimizer, 1)
+    before = gw.stats()
+    follow(model, optimizer, range(12))
+    given, sent = (
+        gw.stats()[f"bytes_{x}_compression"] - before[f"bytes_{x}_compression"]
+        for x in ("before", "after")
+    )
+    assert given > 7 * sent > 0
+    assert_same_on_all_ranks(model.state_dict())
+
+
+def test_auto_leaves_sparse_gradients_exact(scripted):
+    scripted += [2]
+    model = built(lambda: torch.nn.Embedding(LARGE, 2, sparse=True))
+    first = model.weight[0].tolist()
+    optimizer = distributed(model, unit_sgd, compression="auto")
+    train(model, optimizer, range(10), lambda table, _: table(torch.tensor(0)).sum())
+    assert model.weight[0].tolist() == pytest.approx([each - 10 for each in first])
+
+
 def test_auto_is_exact_on_one_host_and_is_refused_where_there_are_no_steps():
     model = Sums()
     follow(model, distributed(model, unit_sgd, compression="auto"), range(20))

@@ -73,7 +73,8 @@ def played_by_one(model, steps, local_steps, delay_steps, outer_lr, outer_moment
             apply(in_flight.pop(step))
     for sent in in_flight.values():
         apply(sent)
-    apply(copy.deepcopy(models))
+    if steps % local_steps:
+        apply(copy.deepcopy(models))
     return anchor
 
 
@@ -89,6 +90,20 @@ def test_rounds_delays_and_outer_steps(local_steps, delay_steps, outer_lr, outer
     optimizer.synchronize()
     assert_close(model, expected)
     assert_same_on_all_ranks(model.state_dict())
+
+
+@pytest.mark.parametrize("afresh", [False, True])
+def test_synchronizing_again_moves_no_weight(afresh):
+    model, options = built(wide), {"outer_lr": 0.7, "outer_momentum": 0.9, "compression": "int2"}
+    optimizer = local(model, **options)
+    train(model, optimizer, range(7))
+    optimizer.synchronize()
+    weights, state = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    if afresh:
+        optimizer = local(model, local_steps=2, **options)
+        optimizer.load_state_dict(state)
+    optimizer.synchronize()
+    assert_same_bits(model.state_dict(), weights)
 
 
 def test_one_local_step_of_sgd_is_data_parallel_training_under_a_scheduler():
@@ -148,6 +163,18 @@ def test_a_state_dict_from_any_step_resumes_to_the_same_bits(cut, compression):
     assert_same_bits(resumed.state_dict(), model.state_dict())
 
 
+@with_peers
+def test_a_checkpoint_that_one_rank_alone_has_loaded_names_the_cure():
+    model = built(wide)
+    optimizer = local(model, local_steps=3)
+    train(model, optimizer, [0])
+    state, optimizer = optimizer.state_dict(), local(model, local_steps=3)
+    if hvd.rank() == 0:
+        optimizer.load_state_dict(state)
+    with pytest.raises(gw.MismatchError, match="broadcast_optimizer_state"):
+        train(model, optimizer)
+
+
 def test_a_checkpoint_of_rank_0_reaches_every_rank_and_fits_another_recipe():
     model = built(wide)
     optimizer = local(model, local_steps=3, delay_steps=2, compression="int4")
@@ -173,16 +200,38 @@ def test_a_checkpoint_of_rank_0_reaches_every_rank_and_fits_another_recipe():
     assert_same_on_all_ranks(resumed.state_dict())
 
 
+@pytest.mark.parametrize("then", ["steps", "synchronize", "join before", "join after"])
 @pytest.mark.parametrize("delay_steps", [0, 1])
-def test_weights_that_are_loaded_in_mid_run_are_neither_rounded_nor_magnified(delay_steps):
+def test_weights_that_are_loaded_in_mid_run_are_neither_rounded_nor_magnified(delay_steps, then):
     model, loaded = Weights(LARGE), torch.randn(LARGE, generator=torch.Generator().manual_seed(0))
     options = {"compression": "int2", "outer_lr": 0.5, "delay_steps": delay_steps}
     optimizer = local(model, unit_sgd, local_steps=3, **options)
-    for step in range(9):
-        if step == 2:
-            model.load_state_dict({"all.0": loaded})
+    for _ in range(3):
+        take_step(model, optimizer, hvd.rank() + 1.0)
+    if then == "join before":
+        hvd.join()
+    model.load_state_dict({"all.0": loaded})
+    if then == "join after":
+        hvd.join()
+    for _ in range(7 if then == "steps" else 0):
         take_step(model, optimizer, 0.0)
+    optimizer.synchronize()
     torch.testing.assert_close(model.all[0].detach(), loaded)
+
+
+@with_peers
+def test_constant_buffers_stay_while_a_rank_has_joined():
+    model = Weights(4)
+    for size in (4, LARGE):
+        model.register_buffer(f"of_{size}", torch.full((size,), 6.0))
+    optimizer = local(model, unit_sgd, local_steps=2)
+    for _ in range(3 if hvd.rank() else 0):
+        take_step(model, optimizer, 1.0)
+        optimizer.synchronize()
+    hvd.join()
+    optimizer.synchronize()
+    assert torch.cat(list(model.buffers())).unique() == 6
+    assert_same_on_all_ranks(model.state_dict())
 
 
 @pytest.mark.parametrize("fused", [False, True])

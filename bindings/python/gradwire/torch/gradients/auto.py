@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import gradwire as gw
-from gradwire import job
+from gradwire import job, listeners
 from gradwire.torch.gradients.presence import Floats, maximum
 from gradwire.torch.ops.compression import Codec, codec_for
 
@@ -62,7 +62,9 @@ class Auto:
         self._busy_share = 0.8 if overlaps else 0.4
         hosts = gw.info()["hosts"]
         self._has_link = len({hosts[rank] for rank in group.ranks()}) > 1
+        self._is_joining = False
         self.start_over(0, has_residuals=False)
+        listeners.after_join.add(self._after_join)
         if not self._has_link:
             self._log("compression auto takes none: all ranks are on one host")
 
@@ -74,13 +76,17 @@ class Auto:
     def codec(self) -> Codec:
         return _DRAINING if self.level == 0 and self._held > _DRAINED else _CODECS[self.level]
 
-    def start_over(self, level: int = 0, *, has_residuals: bool = True) -> None:
+    def start_over(self, level: int, *, has_residuals: bool) -> None:
         """After a load or a join, from which on the ranks count their steps alike."""
         self._choice = Choice(level if self._has_link else 0)
         #: The most that may be left of the residuals since the last codec that added to them.
         self._held = float(has_residuals)
+        self._is_whole_step = False  # a round of local steps may be half over
         self._samples: list[tuple[float, float]] = []
         self._agreement: gw.Handle[Floats] | None = None
+
+    def before_join(self) -> None:
+        self._is_joining = True
 
     def before_step(self) -> None:
         if self._agreement is not None:
@@ -88,7 +94,8 @@ class Auto:
 
     def after_step(self, weight: float) -> None:
         """Does not wait. `weight` is that of the step's commit. The codec may change here."""
-        self._held = 1.0 if self.level > 0 else self._held * (1 - weight)
+        self._held = 1.0 if self.level > 0 else self._held * (1 - weight * self._is_whole_step)
+        self._is_whole_step = True
         if self._agreement is not None:
             link, step = self._agreement.wait().tolist()
             self._agreement = None
@@ -101,6 +108,14 @@ class Auto:
                 )
         if self._has_link:
             self._measure()
+
+    def _after_join(self) -> None:
+        """A rank that has joined early has missed the last choices."""
+        if self._is_joining:
+            self._is_joining = False
+            mine = np.array([self.level, self._held > _DRAINED], np.float32)
+            level, has_residuals = maximum(self._group, f"{self._name} after join", mine).wait()
+            self.start_over(int(level), has_residuals=bool(has_residuals))
 
     def _measure(self) -> None:
         self._samples.append((gw.stats()["seconds_in_transfer"], time.perf_counter()))

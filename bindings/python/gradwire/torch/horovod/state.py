@@ -12,6 +12,7 @@ from gradwire.torch.horovod.asynchronous import broadcast_async_
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
 from gradwire.torch.ops import operations, outline
 from gradwire.torch.ops.tensors import is_lazy_view, memory_of
+from gradwire.torch.optim.local.optimizer import Local
 from gradwire.torch.optim.optimizer import Distributed
 
 _Entry = tuple[str | None, Tensor]
@@ -91,7 +92,7 @@ def broadcast_optimizer_state(
     if not is_root or not tensors:  # with none, the root too learns whether it was refused
         tensors = outline.allocate(text)
     together([operations.broadcast(group, tensor, tensor, root) for tensor in tensors]).wait()
-    if not is_root:
+    if not is_root or isinstance(optimizer, Local):  # whose ranks must all start over alike
         load(outline.rebuild(text, tensors))
         _match_memory_formats(optimizer)
 

@@ -83,7 +83,7 @@ class Distributed(Wrapper[Stepper]):
         residuals.check(saved)
         self._load_own_state_dict(state_dict)
         residuals.load_state_dict(saved)
-        if (auto := self._gradwire.helper.auto) is not None:
+        if (auto := self._gradwire.helper.find_auto()) is not None:
             auto.start_over(state_dict.get(AUTO_KEY, 0), has_residuals=holds_anything(saved))
 
     def shared_state_dict(self) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Distributed(Wrapper[Stepper]):
         return reducer.residuals
 
     def _with(self, state: dict[str, Any], residuals: dict[str, Any]) -> dict[str, Any]:
-        auto = self._gradwire.helper.auto
+        auto = self._gradwire.helper.find_auto()
         return {**state, RESIDUALS_KEY: residuals, **({AUTO_KEY: auto.level} if auto else {})}
 
     def _own_state_dict(self) -> dict[str, Any]:
@@ -151,4 +151,5 @@ def distribute(
     distributed = wrap(optimizer, _Deferring if stepper.defers else Distributed, stepper)
     slots.follow(distributed)
     stepper.reducer.start()
+    stepper.find_auto()
     return distributed

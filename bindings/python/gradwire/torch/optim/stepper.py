@@ -36,6 +36,7 @@ class Stepper:
         clipping = "" if rules.limit is None else rules.limit.add(self)
         self.reducer = Reducer(rules, slots.changed, passes, clipping)
         self._clip: Clip | None = None
+        self._clipped: Reduction | None = None
         self._deferred: DeferredStep | None = None
         self._unscale: tuple[Reduction, Tensor] | None = None
         self._has_just_deferred = False
@@ -53,14 +54,13 @@ class Stepper:
     def defers(self) -> bool:
         return self._deferred is not None
 
-    @property
-    def auto(self) -> Auto | None:
-        """Made when a parameter first asks for it, which one that is unfrozen may do late."""
+    def find_auto(self) -> Auto | None:
+        """It is made when a parameter first asks for it, which one that is unfrozen may do late."""
         slots, rules = self._slots, self.reducer.rules
         if slots.auto is None and slots.has_auto and rules.group.rank() >= 0:
             name = f"{self.reducer.residuals.prefix}(auto)"
             slots.auto = Auto(rules.group, name, overlaps=self.defers)
-            self.reducer.on_join = slots.auto.start_over
+            self.reducer.on_join = slots.auto.before_join
         return slots.auto
 
     def finish_updates(self) -> None:
@@ -111,7 +111,7 @@ class Stepper:
         reductions = self._reduce_for_step() if closure is None else []
         self.reducer.check_replicas()
         self.reducer.rules.starvation.count_step(optimizer, self.reducer.residuals.own)
-        if (auto := self.auto) is not None:
+        if (auto := self.find_auto()) is not None:
             auto.before_step()
         if closure is not None:
             return False
@@ -188,11 +188,14 @@ class Stepper:
     def _find_clip(self, scaler: GradScaler | None) -> Clip | None:
         rules = self.reducer.rules
         if rules.limit is not None:
+            if self._clipped is not self.reducer.reduction:  # a scaler has skipped that step
+                self._end_turn()
             self._clip = rules.limit.clip_for(self, scaler or rules.scaler)
+            self._clipped = self.reducer.reduction
         return self._clip
 
     def _end_turn(self) -> None:
-        self._clip = None
+        self._clip = self._clipped = None
         if (limit := self.reducer.rules.limit) is not None:
             limit.end_turn(self)
 

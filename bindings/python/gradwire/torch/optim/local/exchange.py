@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 import gradwire as gw
-from gradwire.handle import Handle
+from gradwire.handle import Handle, together
+from gradwire.torch.gradients.atomic import atomically
 from gradwire.torch.gradients.presence import Floats, maximum
 from gradwire.torch.ops import operations
 from gradwire.torch.ops.compression import Codec
 from gradwire.torch.ops.tensors import result_of
 from gradwire.torch.optim.local.fragments import Fragment, Run
 
-_SAMPLED = 251
 # Unlike processors round the outer step differently, which over a million steps adds up to less.
 _TOLERANCE = 1e-4
 
@@ -49,6 +49,8 @@ class Exchange:
     sent: list[Tensor]
     #: Whether the script has rewritten some rank's weights. Then the changes mean nothing.
     is_void: bool = False
+    #: Whether it has rewritten this rank's since they were sent. Then only the anchors move.
+    is_overtaken: bool = False
     handles: list[Handle[Tensor]] = field(default_factory=list)
     check: gw.Handle[Floats] | None = None
 
@@ -65,6 +67,8 @@ class Exchange:
         """Call after wait(), and atomically. What a rank has learnt since it sent stays its own."""
         for index, (run, change) in enumerate(zip(self.fragment.runs, self.changes, strict=True)):
             outer.step(run, change)
+            if self.is_overtaken:
+                continue
             if self.sent:
                 since = run.subtract(run.read(change), self.sent[index], out=change)
                 run.write(since.add_(run.anchor))
@@ -73,13 +77,27 @@ class Exchange:
 
 
 class Reanchoring(Exchange):
-    """Makes the exact average of the weights the anchor. Its `changes` are sums of the weights."""
+    """Makes the exact average of the weights, which it has as its `changes`, the anchor."""
 
     def apply(self, outer: Outer) -> None:
-        present = result_of(self.handles[-1]).item()
-        for run, total in zip(self.fragment.runs, self.changes, strict=True):
-            run.anchor = total.div_(present)
-            run.write(run.anchor)
+        for run, average in zip(self.fragment.runs, self.changes, strict=True):
+            run.anchor = average
+            run.write(average)
+
+
+def average_of_those_present(group: gw.Group, tensor: Tensor, name: str) -> Handle[Tensor]:
+    """In place. A rank that has joined adds zeros: no change, but not a value to count."""
+    present = torch.ones((), device="cpu")
+    total = operations.allreduce(group, tensor, tensor, name)
+    counted = operations.allreduce(group, present, present, f"{name} (ranks)")
+
+    def divide(_: object) -> Tensor:
+        with atomically():
+            tensor.div_(present.item())
+            present.fill_(1)  # if a signal makes this run again
+        return tensor
+
+    return together([total, counted]).then(divide)
 
 
 def start(
@@ -103,30 +121,38 @@ def start(
         exchange.changes.append(change)
         exchange.sent += [weights] if delay else []
         exchange.handles.append(
-            operations.allreduce(group, change, change, run.name, "average", codec=codec_of(run))
+            average_of_those_present(group, change, run.name)
+            if run.is_buffer
+            else operations.allreduce(
+                group, change, change, run.name, "average", codec=codec_of(run)
+            )
         )
     same = (layout % (1 << 24), steps % (1 << 24), _sampled_sum(fragment))
     values = np.array([is_void, *(sign * each for each in same for sign in (1, -1))], np.float32)
-    exchange.check = maximum(group, f"{fragment.runs[0].name} (check)", values)
+    exchange.check = maximum(group, f"{fragment.name} (check)", values)
     return exchange
 
 
 def reanchor(group: gw.Group, fragment: Fragment, steps: int) -> Exchange:
-    # A rank that has joined adds zeros, which must not count.
-    totals, present = [run.read() for run in fragment.runs], torch.ones((), device="cpu")
-    names = [f"{run.name} (weights)" for run in fragment.runs]
+    weights = [run.read() for run in fragment.runs]
     handles = [
-        operations.allreduce(group, total, total, name)
-        for total, name in zip([*totals, present], [*names, f"{names[0]}, ranks"], strict=True)
+        average_of_those_present(group, each, f"{run.name} (weights)")
+        for run, each in zip(fragment.runs, weights, strict=True)
     ]
-    return Reanchoring(fragment, steps, totals, [], handles=handles)
+    return Reanchoring(fragment, steps, weights, [], handles=handles)
+
+
+def compare_steps(group: gw.Group, name: str, steps: int) -> gw.Handle[None]:
+    """Ranks that are at different steps would wait for different fragments."""
+    values = np.array([sign * (steps % (1 << 24)) for sign in (1, -1)], np.float32)
+    return maximum(group, name, values).then(lambda maxima: _require_same_steps(maxima.sum()))
 
 
 def _sampled_sum(fragment: Fragment) -> float:
     total = 0.0
     for run in fragment.runs:
         if not run.is_buffer:
-            sample = run.anchor[:: len(run.anchor) // _SAMPLED | 1].nan_to_num(0, 0, 0)
+            sample = run.sample(run.anchor)
             # No term is negative, so nothing cancels, and yet a changed sign shows.
             total += (sample.abs() + sample / 2).sum().item()
     return total
@@ -137,14 +163,18 @@ def _require_agreement(maxima: list[float], is_void: bool) -> None:
     layouts, steps, anchors = (maxima[i] + maxima[i + 1] for i in (0, 2, 4))
     if layouts:
         raise gw.MismatchError("the ranks' LocalStepOptimizers train different parameters")
-    if steps:
-        raise gw.MismatchError(
-            "the ranks' LocalStepOptimizers have taken different numbers of steps: call "
-            "hvd.broadcast_optimizer_state() after loading on one rank, and join() on a rank that "
-            "runs out of data"
-        )
+    _require_same_steps(steps)
     if anchors > _TOLERANCE * maxima[4] and not is_void:
         raise gw.MismatchError(
             "the ranks' weights differed before their local steps: call hvd.broadcast_parameters() "
             "before training"
+        )
+
+
+def _require_same_steps(difference: float) -> None:
+    if difference:
+        raise gw.MismatchError(
+            "the ranks' LocalStepOptimizers have taken different numbers of steps: call "
+            "hvd.broadcast_optimizer_state() after loading on one rank, and join() on a rank that "
+            "runs out of data"
         )

@@ -26,6 +26,7 @@ from gradwire.torch.ops.compression import (
 _LEAST_ELEMENTS = 1 << 16
 # About what an exact element costs, beside one in a codec.
 _EXACT_COST = 8
+_SAMPLED = 251
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,9 @@ class Run:
         is_same = first == second  # a mask's infinities have not changed
         return torch.sub(first, second, out=out).masked_fill_(is_same, 0)
 
+    def sample(self, flat: Tensor) -> Tensor:
+        return flat[:: len(flat) // _SAMPLED | 1].nan_to_num(0, 0, 0)
+
     def describe(self) -> object:
         return self.codec.spelling, [entry.name for entry, _ in self._pieces], self._shapes
 
@@ -103,6 +107,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Fragment:
+    name: str
     index: int
     #: The step of each round, from 1 on, after which it is exchanged.
     turn: int
@@ -157,6 +162,7 @@ def cut(entries: Sequence[Entry], local_steps: int, prefix: str) -> list[Fragmen
         start += cost
     return [
         Fragment(
+            f"{prefix}fragment {index}",
             index,
             (index + 1) * local_steps // count,
             [Run(f"{prefix}fragment {index}.{n}", each) for n, each in enumerate(runs.values())],

@@ -15,7 +15,7 @@ import gradwire as gw
 from gradwire.torch.gradients import hooks, limit, loss_scale, squares
 from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.ops import operations, private
-from gradwire.torch.ops.compression import codec_of_parameter
+from gradwire.torch.ops.compression import AUTO, codec_of_parameter
 from gradwire.torch.optim.local import saving
 from gradwire.torch.optim.local.rounds import Recipe, Rounds
 from gradwire.torch.optim.slots import is_table, parameters_of
@@ -48,8 +48,8 @@ class LocalStepper:
     ) -> Any:
         rounds, optimizer = self.rounds, self.optimizer()
         assert optimizer is not None
-        if rounds and rounds.is_overdue and self._passes_at_update == hooks.passes_begun():
-            return rounds.apply_due()  # an interrupted step is being taken again
+        if rounds and rounds.is_in_step and self._passes_at_update == hooks.passes_begun():
+            return rounds.end_step(optimizer)  # an interrupted step is being taken again
         if rounds:
             rounds.before_step(self.trained())
         loss = None
@@ -63,7 +63,8 @@ class LocalStepper:
             self.limit.end_turn(self)
         self._passes_at_update = hooks.passes_begun()
         if rounds:
-            rounds.after_step(optimizer)
+            rounds.count_step()
+            rounds.end_step(optimizer)
         return loss
 
     def squared_norm(self, scaler: GradScaler | None, counted: set[int]) -> Tensor:
@@ -155,7 +156,8 @@ def take_local_steps(
         for each in parameters_of(optimizer)
         if each.requires_grad and not is_table(each)
     }
-    rounds = Rounds(group, model, recipe) if group.rank() >= 0 else None
+    has_auto = AUTO.spelling in codecs
+    rounds = Rounds(group, model, recipe, has_auto=has_auto) if group.rank() >= 0 else None
     stepper = LocalStepper(rounds, norm_limit)
     if rounds is not None:
         options = (

@@ -1,8 +1,7 @@
 """The local steps in a state_dict, at any step of a round.
 
-`{"version": 1, "rank", "size", "steps", "level", "was_rewritten", "layout", "anchors", "momenta",
-"residuals", "pending"}`. The three before the last are by parameter name, so that they fit any
-recipe. `pending` has the results that are not yet due, and fits only the same `layout`.
+It has `"version": 1`. Its anchors, momenta and residuals are by parameter name, so that they fit
+any recipe. `pending` has the results that are not yet due, and fits only the same `layout`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +15,7 @@ from gradwire.torch.gradients.atomic import atomically
 from gradwire.torch.optim.local.exchange import Exchange
 from gradwire.torch.optim.local.fragments import Fragment, Run
 from gradwire.torch.optim.local.rounds import Rounds, layout_of
+from gradwire.torch.optim.local.writes import Writes
 
 _VERSION = 1
 
@@ -39,7 +39,9 @@ def save(rounds: Rounds) -> dict[str, Any]:
         "size": rounds.group.size(),
         "steps": rounds.steps,
         "level": 0 if rounds.auto is None else rounds.auto.level,
-        "was_rewritten": rounds.was_rewritten,
+        "writes": [rounds.writes.is_untold, rounds.writes.is_habit],
+        "is_idle": [fragment.index in rounds.idle for fragment in rounds.fragments],
+        "has_joined": rounds.at_join is not None,
         "layout": rounds.layout,
         "anchors": by_name(lambda run: run.anchor),
         "momenta": by_name(lambda run: run.momentum) if has_momenta else {},
@@ -49,6 +51,7 @@ def save(rounds: Rounds) -> dict[str, Any]:
                 "fragment": each.fragment.index,
                 "due": each.due,
                 "is_void": each.is_void,
+                "is_overtaken": each.is_overtaken,
                 "changes": [tensor.to("cpu", copy=True) for tensor in each.changes],
                 "sent": [tensor.to("cpu", copy=True) for tensor in each.sent],
             }
@@ -88,9 +91,14 @@ def loader(
             rounds.adopt(parameters, made)
             rounds.group.load_compression_state(held)
             rounds.steps, rounds.pending = state["steps"], pending
-            rounds.was_rewritten = state["was_rewritten"]
+            rounds.writes = Writes(*state["writes"])
+            rounds.at_join = [] if state["has_joined"] else None
+            is_idle = state["is_idle"]
+            if state["layout"] != rounds.layout:
+                is_idle = [all(is_idle)] * len(made)
+            rounds.idle = {each.index for each, idle in zip(made, is_idle, strict=True) if idle}
             if rounds.auto is not None:
-                rounds.auto.start_over(state["level"])
+                rounds.auto.start_over(state["level"], has_residuals=bool(state["residuals"]))
 
     return load
 
@@ -116,5 +124,6 @@ def _pending(state: Mapping[str, Any], made: Sequence[Fragment]) -> list[Exchang
     for each in state["pending"]:
         fragment = by_index[each["fragment"]]
         changes, sent = placed(fragment, each["changes"]), placed(fragment, each["sent"])
-        exchanges.append(Exchange(fragment, each["due"], changes, sent, each["is_void"]))
+        flags = each["is_void"], each["is_overtaken"]
+        exchanges.append(Exchange(fragment, each["due"], changes, sent, *flags))
     return exchanges
