@@ -59,7 +59,7 @@ compression() {
 codec() {
   expect 0 'encode +ratio' "" codec -b 2 -e 1M -f 700 --run 100K -d half "${quick[@]}" \
     --json out.json
-  holds 'len(r) == 3 * 5 and all(x["wrong"] == 0 for x in r)'
+  holds 'len(r) == 3 * 8 and all(x["wrong"] == 0 for x in r)'
   expect 0 2bit:1 "$(on 2)" codec -e 1M --compression 2bit:1 "${quick[@]}" --json out.json
   holds '[round(x["bits_per_element"], 2) for x in r] == [2]'
   expect 2 'one of float' "" codec -d int32

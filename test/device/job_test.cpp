@@ -148,21 +148,26 @@ TEST_F(GpuJob, ResidualsOnTheGpuAreSavedAndRestoredLikeTheHosts) {
 TEST_F(GpuJob, TentativeResidualsOnTheGpuFollowTheStepsLikeTheHosts) {
   Runtime& runtime = start();
   for (const char* spec : {"topk:0.1", "2bit:1", "int4"}) {
-    ResidualSet set(runtime, "test");
-    const auto reduce = [&](const TensorView& values, const std::string& name) {
+    // Two sets with one name in each, since the name picks the owners, who round again.
+    ResidualSet gpu(runtime, "gpu");
+    ResidualSet host(runtime, "host");
+    const auto reduce = [&](const TensorView& values, const ResidualSet& set) {
       return runtime.allreduce(
-          values, {.name = set.prefix() + name, .compression = Compression::parse(spec)});
+          values, {.name = set.prefix() + "w", .compression = Compression::parse(spec)});
     };
     for (int step = 0; step < 5; ++step) {
       const TensorView values = gradient({20000}, step);
-      expect_same(reduce(trainer().compute(values), "gpu"), reduce(values, "host"));
+      const TensorView on_gpu = reduce(trainer().compute(values), gpu);
+      expect_same(on_gpu, reduce(values, host));
       if (step == 2) continue;
-      step == 1 ? set.drop() : set.commit(step == 3 ? 1 : 0.3);
-      const SavedResiduals saved = set.save();
-      EXPECT_EQ(saved.own.at("gpu"), saved.own.at("host"));
-      CompressionState others = saved.others.value();
-      EXPECT_EQ(others["gpu"], others["host"]);
-      if (step == 3) set.load(saved);
+      std::vector<SavedResiduals> saved;
+      for (ResidualSet* set : {&gpu, &host}) {
+        step == 1 ? set->drop() : set->commit(step == 3 ? 1 : 0.3);
+        saved.push_back(set->save());
+        if (step == 3) set->load(saved.back());
+      }
+      EXPECT_EQ(saved[0].own.at("w"), saved[1].own.at("w"));
+      EXPECT_EQ(saved[0].others, saved[1].others);
     }
   }
 }
