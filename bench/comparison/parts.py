@@ -55,6 +55,11 @@ def _converge(task: str, seed: int, entrants: str) -> Part:
     return Part(f"{task}-seed{seed}", SLOW, f"converge {task} --seed {seed} --with {entrants}")
 
 
+def _learn(entrant: str, steps: int) -> Part:
+    name = f"gpt-{entrant.replace(':', '-')}"
+    return Part(name, Setting(4, link="none"), f"learn gpt --steps {steps} --with {entrant}")
+
+
 _DDP = "ddp:1 ddp:4 ddp:25 fp16:1 powersgd:1"
 _CODECS = "overlap:2bit:0.5 overlap:topk:0.01"
 _CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:topk:0.05"
@@ -83,6 +88,8 @@ PARTS = [
     ),
     _converge("lstm", 0, f"ddp:1 fp16:1 {_LSTM_CODECS}"),
     *(_converge("cnn", seed, _CNN_CODECS) for seed in (1, 2)),
+    *(_learn(entrant, 1000) for entrant in ("overlap", "overlap:int4", "local:5:1:int2")),
+    _learn("local:20:1:int2", 2000),
     *(_allreduce(setting, "32M --rounds 2", "-32M") for setting in SLOW_SETTINGS),
     *(_allreduce(setting, "256M --rounds 1", "-256M") for setting in SLOW_SETTINGS),
 ]  # fmt: skip

@@ -74,10 +74,25 @@ def convergence(results: Results) -> Figure | None:
     return figure
 
 
+def recipes(results: Results) -> Figure | None:
+    if not (found := results.recipes()):
+        return None
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.add_subplot()
+    for each in found:
+        run = min(each["runs"], key=lambda run: abs(run["curve"][-1][1] - each["loss"]))
+        steps, losses = zip(*run["curve"][1:], strict=True)
+        megabytes = [step * run["link_bytes"] / 1e6 for step in steps]
+        axes.semilogx(megabytes, losses, marker="o", ms=3, label=each["name"])
+    axes.set(title="GPT: held-out loss of the median seed", xlabel="MB on the links of 4 hosts")
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
+    return figure
+
+
 def draw_all(results: Results, folder: Path) -> None:
     # Text stays text, and the same results give the same files.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gw", "font.size": 8}):
-        for draw in (replays, allreduce, convergence):
+        for draw in (replays, allreduce, convergence, recipes):
             if (figure := draw(results)) is not None:
                 folder.mkdir(exist_ok=True)
                 figure.savefig(folder / f"{draw.__name__}.svg", metadata={"Date": None})

@@ -73,6 +73,14 @@ class Results:
                 )
         return found
 
+    def recipes(self) -> list[Row]:
+        """Each way of training the GPT, with its steps and all that it put on the links."""
+        return [
+            each | {"steps": row["steps"], "total_bytes": each["link_bytes"] * row["steps"]}
+            for _, row in self.rows("learn-gpt")
+            for each in row["contenders"]
+        ]
+
 
 def read(file: Path) -> Row:
     try:

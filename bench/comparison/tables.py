@@ -119,6 +119,24 @@ def convergence(results: Results, task: str) -> str:
     return markdown(heads, lines)
 
 
+def recipes(results: Results) -> str:
+    """The first recipe is the measure of the others."""
+    found = results.recipes()
+    lines = [
+        [
+            each["name"],
+            f"{each['steps']:,}",
+            ", ".join(f"{run['curve'][-1][1]:.3f}" for run in each["runs"]),
+            f"{each['loss'] / found[0]['loss'] - 1:+.1%}",
+            three_digits(each["link_bytes"] / 1e3),
+            f"{found[0]['total_bytes'] / each['total_bytes']:.1f}x",
+        ]
+        for each in found
+    ]
+    heads = ["Steps", "Loss, by seed", "Median over the first", "kB a step", "Fewer bytes in all"]
+    return markdown(["4 hosts", *heads], lines)
+
+
 def embedding(results: Results) -> str:
     lines = [
         [
@@ -142,6 +160,7 @@ def all_tables(results: Results) -> dict[str, str]:
         "ladder": ladder(results),
         "cnn": convergence(results, "cnn"),
         "lstm": convergence(results, "lstm"),
+        "recipes": recipes(results),
         "embedding": embedding(results),
         "targets": targets(results),
         "allreduce-times": allreduce_times(results),
