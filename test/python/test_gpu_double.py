@@ -102,7 +102,7 @@ SHORT = ["--device", "cuda", "-b", "40K", "-e", "40K", "-n", "1", "-w", "0"]
 
 def test_the_benchmark_checks_every_codec_on_the_gpu(tmp_path):
     _, rows = bench(tmp_path, None, "codec", *SHORT)
-    assert [row["wrong"] for row in rows] == [0] * 5
+    assert [row["wrong"] for row in rows] == [0] * 8
 
 
 @pytest.mark.parametrize(("ranks", "has_peer"), [(1, True), (2, False)])
