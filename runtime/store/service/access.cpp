@@ -170,6 +170,7 @@ Transfer whole_transfer(const KeyInfo& key, Verb verb, std::optional<TensorView>
 
 Transfer empty_push_transfer(const KeyInfo& key, const AccessOptions& options) {
   Transfer transfer{.key = key.id, .verb = Verb::kPush, .priority = options.priority};
+  transfer.abstains = true;
   set_output(key, {}, options, transfer);
   transfer.plan = plan_rows(key, {}, true, 0);
   return transfer;

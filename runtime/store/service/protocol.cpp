@@ -18,7 +18,8 @@ void write_request(WireWriter& writer, const Request& request) {
     writer.number(number);
   }
   writer.signed_number(request.priority);
-  writer.number((request.last ? 1 : 0) | (request.sparse ? 2 : 0) | (request.keep_sum ? 4 : 0));
+  writer.number((request.last ? 1 : 0) | (request.sparse ? 2 : 0) | (request.keep_sum ? 4 : 0) |
+                (request.abstains ? 8 : 0));
   if (request.sparse) {
     writer.number(request.rows.size());
     std::size_t previous = 0;
@@ -44,10 +45,11 @@ Request read_request(WireReader& reader) {
   request.piece = reader.number();
   request.epoch = reader.number();
   request.priority = static_cast<int>(reader.signed_number());
-  const std::uint64_t flags = reader.number(7);
+  const std::uint64_t flags = reader.number(15);
   request.last = (flags & 1) != 0;
   request.sparse = (flags & 2) != 0;
   request.keep_sum = (flags & 4) != 0;
+  request.abstains = (flags & 8) != 0;
   if (request.sparse) {
     request.rows.resize(reader.length());
     std::size_t previous = 0;

@@ -93,6 +93,8 @@ struct Request {
   /// Whether it ends what the access has for this piece.
   bool last = true;
   bool keep_sum = false;
+  /// A push that brings no gradient. A round of only these is no step of the optimizer.
+  bool abstains = false;
 
   /// It addresses these rows, ascending, if it is sparse, and otherwise these elements.
   bool sparse = false;

@@ -284,7 +284,10 @@ void Server::update(ServedPiece& piece, const RoundSum& sum, double clip_factor)
   const auto keeps = [&](int worker) { return piece.queues.at(worker).head().keep_sum; };
   piece.kept_sum = std::ranges::any_of(piece.pushers, keeps) ? as_reply(piece, sum) : nullptr;
   KeyShard& key_shard = piece.key->key_shard;
-  key_shard.update(optimizer_, piece.where.position, sum.runs, clip_factor);
+  const auto abstains = [&](int worker) { return piece.queues.at(worker).head().abstains; };
+  if (!std::ranges::all_of(piece.pushers, abstains)) {
+    key_shard.update(optimizer_, piece.where.position, sum.runs, clip_factor);
+  }
   Progress& progress = key_shard.progress[piece.where.position];
   if (options_.mode == StoreMode::kSync || ++progress.pushes >= roster_.size()) {
     ++progress.rounds;

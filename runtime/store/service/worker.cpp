@@ -270,6 +270,7 @@ void Worker::send_fragment(Live& live, std::size_t index) {
                   .priority = live.priority,
                   .last = fragment.last,
                   .keep_sum = live.keep_sum,
+                  .abstains = live.abstains,
                   .sparse = plan.sparse,
                   .first = fragment.first,
                   .count = fragment.count,

@@ -36,6 +36,7 @@ struct Transfer {
   TensorView output{};
   PushKind kind = PushKind::kTerm;
   bool keep_sum = false;
+  bool abstains = false;
   Compression compression{};
   std::shared_ptr<Completion> completion = std::make_shared<Completion>();
   /// Set if the input, which may then have strides, or the result is on a GPU.
