@@ -24,24 +24,28 @@ class Setting:
     ranks_a_host: int = 1
     #: In netlab's spelling. With none, the ranks run on this host itself.
     link: str | None = None
+    round_trip_ms: int = 0
 
     @property
     def name(self) -> str:
         ranks = f"x{self.ranks_a_host}" if self.ranks_a_host > 1 else ""
         link = "unlimited" if self.link == "none" else self.link
-        return f"{self.hosts}{ranks}-{link}" if link else "one-host"
+        trip = f"-{self.round_trip_ms}ms" if self.round_trip_ms else ""
+        return f"{self.hosts}{ranks}-{link}{trip}" if link else "one-host"
 
     def __str__(self) -> str:
         if self.link is None:
             return f"One host, {self.ranks_a_host} ranks"
         ranks = f" of {self.ranks_a_host} ranks" if self.ranks_a_host > 1 else ""
         rate = self.link.replace("mbit", " Mbit").replace("gbit", " Gbit")
-        return f"{self.hosts} hosts{ranks}, {rate.replace('none', 'unlimited')}"
+        trip = f", {self.round_trip_ms} ms" if self.round_trip_ms else ""
+        return f"{self.hosts} hosts{ranks}, {rate.replace('none', 'unlimited')}{trip}"
 
     def launcher(self) -> list[str]:
         slots = ["env", f"NETLAB_SLOTS={self.ranks_a_host}"] if self.ranks_a_host > 1 else []
+        trip = ["env", f"NETLAB_RTT_MS={self.round_trip_ms}"] if self.round_trip_ms else []
         netlab = str(ROOT / "scripts" / "netlab")
-        lab = [*slots, netlab, str(self.hosts), self.link] if self.link else []
+        lab = [*slots, *trip, netlab, str(self.hosts), self.link] if self.link else []
         return [*lab, "mpirun", "-n", str(self.hosts * self.ranks_a_host), "--bind-to", "none"]
 
 

@@ -1,5 +1,7 @@
 """Jobs on namespace hosts: many ranks, links that are slow or cut, and a small /dev/shm."""
 
+import os
+
 import pytest
 
 from faults import assert_reported, run, run_with_a_fault, through_both
@@ -126,3 +128,19 @@ def test_auto_compresses_on_a_slow_link_and_logs_why():
         """
     job = run_code(2, code, under=on_hosts([1, 1], "20mbit"))
     assert "auto takes int8: the link is busy for" in job.stderr, job
+
+
+def test_no_allreduce_beats_the_delay_of_the_links():
+    if not os.access("/dev/net/tun", os.W_OK):
+        pytest.skip("a delay needs /dev/net/tun")
+    code = """
+        import time
+
+        gw.init()
+        gw.barrier()
+        start = time.monotonic()
+        for _ in range(4):
+            assert_same(gw.allreduce(np.ones(100_000, np.float32)), np.full(100_000, 2, np.float32))
+        assert time.monotonic() - start > 3 * 0.1, "each takes a trip one way at the least"
+    """
+    run_code(2, code, under=["env", "NETLAB_RTT_MS=200", *on_hosts([1, 1])])
