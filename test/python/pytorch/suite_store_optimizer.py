@@ -264,6 +264,20 @@ def test_a_gradient_leaves_during_the_backward_pass(kv):
     assert gw.stats()["bytes_sent"] - before < 2.5 * share, "it was sent again"
 
 
+def test_adamw_counts_no_step_for_a_parameter_that_no_rank_used(kv):
+    kv.set_optimizer("adamw", lr=0.1, weight_decay=0.1)
+    model = Vectors(w=2, rare=2)
+    optimizer = hvd.StoreOptimizer(kv, model)
+    rare = nn.Parameter(torch.zeros(2))
+    plain = torch.optim.AdamW([rare], lr=0.1, weight_decay=0.1)
+    for gradient in (None, [1.0, 2.0], None, None, [-3.0, 1.0]):
+        train(model, optimizer, w=[1.0, 1.0], **({"rare": gradient} if gradient else {}))
+        rare.grad = gradient and torch.tensor(gradient)
+        plain.step()
+    optimizer.synchronize()
+    assert_close(model.rare, rare)
+
+
 def test_a_rate_that_is_set_after_backward_holds_for_that_step(kv):
     model, optimizer = start(kv)
     model(w=[1.0, 2.0]).backward()
