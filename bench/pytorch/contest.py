@@ -47,10 +47,9 @@ class Contender:
         if self.drain is None:
             return time_samples(self.step, samples, self.calls), samples * self.calls
         # Starting from an empty pipeline would let the first sample pass off its traffic as free.
-        self.step()
-        seconds = time_samples(self.step, samples, self.calls)
+        seconds = time_samples(self.step, 1 + samples, self.calls)[1:]
         self.drain()
-        return seconds, 1 + samples * self.calls
+        return seconds, (1 + samples) * self.calls
 
     def rest(self) -> None:
         """Called when every rank has ended the turn."""

@@ -1,5 +1,6 @@
 """The ways to train one model on all ranks: DDP on Gloo with its hooks, and gradwire's."""
 
+import functools
 import inspect
 import os
 import socket
@@ -36,6 +37,8 @@ class Entrant:
     overlaps: bool = False
     #: Ends what the optimizer has in flight; and if told that it is the end, makes one model.
     finish: Callable[[Any, bool], object] = lambda optimizer, is_end: None
+    #: The steps in which it exchanges everything once.
+    round_steps: int = 1
 
 
 def start_gloo() -> None:
@@ -129,23 +132,48 @@ def local_steps(steps: int, delay: int, codec: str) -> Entrant:
         )
 
     name = f"gradwire, {steps} local steps" + f", delay {delay}" * (delay > 0) + f", {codec}"
-    return Entrant(name, distribute, 0, finish=lambda each, is_end: is_end and each.synchronize())
+    return Entrant(
+        name, distribute, 0, 1, delay > 0, lambda each, end: end and each.synchronize(), steps
+    )
+
+
+def _in_rounds(name: str, steps: int, start: Callable[[nn.Module, Optimizer], object]) -> Entrant:
+    """A peer whose ranks take `steps` steps alone. `start` hooks it into the optimizer."""
+
+    def distribute(
+        model: nn.Module, optimizer: Optimizer, max_norm: float | None
+    ) -> tuple[nn.Module, Optimizer]:
+        start(model, optimizer)
+        return _clipping(lambda each: each)(model, optimizer, max_norm)
+
+    return Entrant(name, distribute, 0, round_steps=steps)
 
 
 def post_local_sgd(steps: int) -> Entrant:
     """PyTorch's averager of the weights, from the first step on. It then needs no DDP."""
 
-    def distribute(
-        model: nn.Module, optimizer: Optimizer, max_norm: float | None
-    ) -> tuple[nn.Module, Optimizer]:
+    def start(model: nn.Module, optimizer: Optimizer) -> None:
         averager = PeriodicModelAverager(steps)
         averager.step = 1  # so that a round ends with its average
         optimizer.register_step_post_hook(
             lambda *_: averager.average_parameters(model.parameters())
         )
-        return _clipping(lambda each: each)(model, optimizer, max_norm)
 
-    return Entrant(f"post-local SGD, {steps} steps", distribute, 0)
+    return _in_rounds(f"post-local SGD, {steps} steps", steps, start)
+
+
+def torchft_local_sgd(steps: int) -> Entrant:
+    from torchft_peers import start_local_sgd
+
+    start = functools.partial(start_local_sgd, steps=steps)
+    return _in_rounds(f"torchft LocalSGD, {steps} steps", steps, start)
+
+
+def torchft_diloco(steps: int, delay: int) -> Entrant:
+    from torchft_peers import start_diloco
+
+    start = functools.partial(start_diloco, steps=steps, delay=delay)
+    return _in_rounds(f"torchft DiLoCo, {steps} steps, delay {delay}", steps, start)
 
 
 def alone() -> Entrant:
@@ -153,8 +181,8 @@ def alone() -> Entrant:
 
 
 def parse(text: str) -> Entrant:
-    """ddp:MIB, fp16:MIB, powersgd:RANK, postlocal:STEPS, alone, gradwire[:CODEC], overlap[:CODEC],
-    unclipped or local:STEPS:DELAY:CODEC."""
+    """ddp:MIB, fp16:MIB, powersgd:RANK, postlocal:STEPS, localsgd:STEPS, diloco:STEPS:DELAY, alone,
+    gradwire[:CODEC], overlap[:CODEC], unclipped or local:STEPS:DELAY:CODEC."""
     kind, _, argument = text.partition(":")
     if kind in ("gradwire", "overlap"):
         gw.parse_compression(None if argument in ("", "auto") else argument)
@@ -162,11 +190,15 @@ def parse(text: str) -> Entrant:
     if kind == "local":
         steps, delay, codec = argument.split(":", 2)
         return local_steps(int(steps), int(delay), codec)
+    if kind == "diloco":
+        steps, delay = argument.split(":")
+        return torchft_diloco(int(steps), int(delay))
     numbered = {
         "ddp": ddp,
         "fp16": ddp_fp16,
         "powersgd": ddp_power_sgd,
         "postlocal": post_local_sgd,
+        "localsgd": torchft_local_sgd,
     }
     if kind in numbered and argument.isdigit() and int(argument) > 0:
         return numbered[kind](int(argument))

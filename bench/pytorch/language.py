@@ -34,6 +34,22 @@ class Task:
     max_norm: float | None = None
 
 
+class OnOneBatch(nn.Module):
+    """A task's model and optimizer, for timing a step."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model, self._optimizer = task.build()
+        self._batch = task.passages[torch.randint(len(task.passages), (task.batch,))]
+
+    def forward(self) -> Tensor:
+        loss: Tensor = self.model(self._batch)
+        return loss
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return self._optimizer
+
+
 def _shuffled_passages(text: Tensor, length: int) -> Tensor:
     passages = text[: len(text) // length * length].view(-1, length)
     return passages[torch.randperm(len(passages), generator=torch.Generator().manual_seed(0))]

@@ -1,5 +1,6 @@
 """The time of a training step, and gradwire's standing against DDP at its best bucket size."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,10 +27,10 @@ def measure(
             losses.append(model.losses)
         limit = getattr(model, "max_grad_norm", None)
         wrapped, optimizer = entrant.distribute(model, optimizer, limit)
-        drain = optimizer.finish_updates if entrant.overlaps else None  # type: ignore[attr-defined]
+        drain = functools.partial(entrant.finish, optimizer, True) if entrant.overlaps else None
         step = training_step(wrapped, optimizer)
         contenders.append(
-            Contender(entrant.name, step, drain, entrant.least_share, entrant.warmups)
+            Contender(entrant.name, step, drain, entrant.least_share, entrant.warmups, entrant.round_steps)
         )
     run_contest(contenders, rounds, samples)
     row = _row(contenders, workloads.least_bytes(model))

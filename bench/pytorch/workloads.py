@@ -185,11 +185,18 @@ def distilgpt2() -> nn.Module:
     return fine_tuning.FineTune()
 
 
+def gpt() -> nn.Module:
+    import language
+
+    return language.OnOneBatch(language.gpt())
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "tiny-tensors": tiny_tensors,
     "cnn": cnn,
     "transformer": transformer,
     "table": Table,
+    "gpt": gpt,
     "distilgpt2": distilgpt2,
     "clipped-replay-vgg19": functools.partial(Replay, "vgg19", Stream, 1.0),
     "clipped-replay-resnet50": functools.partial(Replay, "resnet50", Stream, 1.0),
