@@ -10,13 +10,15 @@ PROFILES = {"vgg19": "VGG-19", "resnet50": "ResNet-50", "gpt2": "GPT-2"}
 ONE_HOST = Setting(1, 2)
 SLOW, FAST = Setting(2, link="100mbit"), Setting(2, link="1gbit")
 SLOW_SETTINGS = [SLOW, Setting(4, link="100mbit")]
+UNLIMITED = Setting(4, link="none")
+GPT_SETTINGS = [Setting(4, link="100mbit"), Setting(4, link="10mbit", round_trip_ms=50)]
 FAST_SETTINGS = [
     ONE_HOST,
     FAST,
     Setting(4, link="1gbit"),
     Setting(2, 2, "1gbit"),
     Setting(2, link="none"),
-    Setting(4, link="none"),
+    UNLIMITED,
 ]
 
 
@@ -55,11 +57,28 @@ def _converge(task: str, seed: int, entrants: str) -> Part:
     return Part(f"{task}-seed{seed}", SLOW, f"converge {task} --seed {seed} --with {entrants}")
 
 
-def _learn(entrant: str, steps: int) -> Part:
-    name = f"gpt-{entrant.replace(':', '-')}"
-    return Part(name, Setting(4, link="none"), f"learn gpt --steps {steps} --with {entrant}")
+def _learn(task: str, entrant: str, steps: int) -> Part:
+    name = f"learn-{task}-{entrant.replace(':', '-')}-{steps}"
+    return Part(name, UNLIMITED, f"learn {task} --steps {steps} --with {entrant}")
 
 
+def _race(setting: Setting, entrant: str, steps: int) -> Part:
+    name = f"race-{setting.name}-{entrant.replace(':', '-')}"
+    return Part(name, setting, f"learn gpt --steps {steps} --seeds 0 --with {entrant}")
+
+
+#: The steps with which each comes within 1% of the dense loss. The first is the measure.
+_TO_THE_LOSS = {
+    "ddp:1": 1000,
+    "overlap:int4": 1000,
+    "local:5:3:int2": 1300,
+    "local:20:4:int2": 1900,
+    "powersgd:16": 1200,
+    "postlocal:5": 1200,
+    "postlocal:20": 1700,
+    "localsgd:20": 1700,
+    "diloco:20:4": 1700,
+}
 _DDP = "ddp:1 ddp:4 ddp:25 fp16:1 powersgd:1"
 _CODECS = "overlap:2bit:0.5 overlap:topk:0.01"
 _CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:topk:0.05"
@@ -88,8 +107,12 @@ PARTS = [
     ),
     _converge("lstm", 0, f"ddp:1 fp16:1 {_LSTM_CODECS}"),
     *(_converge("cnn", seed, _CNN_CODECS) for seed in (1, 2)),
-    *(_learn(entrant, 1000) for entrant in ("overlap", "overlap:int4", "local:5:1:int2")),
-    _learn("local:20:1:int2", 2000),
+    *(_learn("gpt", entrant, steps) for entrant, steps in _TO_THE_LOSS.items()),
+    _learn("gpt", "local:5:1:int2", 1000),
+    *(
+        Part(f"step-gpt-{setting.name}", setting, f"step gpt --with {' '.join(_TO_THE_LOSS)}")
+        for setting in GPT_SETTINGS
+    ),
     *(_allreduce(setting, "32M --rounds 2", "-32M") for setting in SLOW_SETTINGS),
     *(_allreduce(setting, "256M --rounds 1", "-256M") for setting in SLOW_SETTINGS),
 ]  # fmt: skip
