@@ -113,6 +113,13 @@ PARTS = [
         Part(f"step-gpt-{setting.name}", setting, f"step gpt --with {' '.join(_TO_THE_LOSS)}")
         for setting in GPT_SETTINGS
     ),
+    *(
+        _race(setting, entrant, _TO_THE_LOSS[entrant])
+        for setting in GPT_SETTINGS
+        for entrant in _TO_THE_LOSS
+        if entrant.startswith("local:")
+    ),
+    *(_learn("distilgpt2", each, 100) for each in ("ddp:25", "overlap:int4", "local:20:0:int2")),
     *(_allreduce(setting, "32M --rounds 2", "-32M") for setting in SLOW_SETTINGS),
     *(_allreduce(setting, "256M --rounds 1", "-256M") for setting in SLOW_SETTINGS),
 ]  # fmt: skip

@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from comparison.parts import FAST, PROFILES, SLOW
+from comparison.parts import FAST, GPT_SETTINGS, PROFILES, SLOW
 from comparison.results import Results, seconds_of
 from comparison.tables import size
 
@@ -75,17 +75,23 @@ def convergence(results: Results) -> Figure | None:
 
 
 def recipes(results: Results) -> Figure | None:
-    if not (found := results.recipes()):
+    columns = [results.finishers(setting) for setting in GPT_SETTINGS]
+    if not all(columns):
         return None
-    figure = Figure(figsize=(6, 3.2), layout="constrained")
-    axes = figure.add_subplot()
-    for each in found:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    by_bytes, *by_time = figure.subplots(1, 1 + len(columns), sharey=True)
+    for index, (name, each) in enumerate(columns[0].items()):
         run = min(each["runs"], key=lambda run: abs(run["curve"][-1][1] - each["loss"]))
         steps, losses = zip(*run["curve"][1:], strict=True)
-        megabytes = [step * run["link_bytes"] / 1e6 for step in steps]
-        axes.semilogx(megabytes, losses, marker="o", ms=3, label=each["name"])
-    axes.set(title="GPT: held-out loss of the median seed", xlabel="MB on the links of 4 hosts")
-    figure.legend(frameon=False, loc="outside lower center", ncols=2)
+        style = {"marker": "o", "ms": 3, "color": f"C{index}"}
+        by_bytes.semilogx([s * run["link_bytes"] / 1e6 for s in steps], losses, label=name, **style)
+        for axes, column in zip(by_time, columns, strict=True):
+            if name in column:
+                axes.semilogx([s * column[name]["step_seconds"] for s in steps], losses, **style)
+    by_bytes.set(ylabel="held-out loss of the median seed", xlabel="MB on the links")
+    for axes, setting in zip(by_time, GPT_SETTINGS, strict=True):
+        axes.set(title=str(setting), xlabel="seconds")
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
     return figure
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from comparison.launch import Setting
-from comparison.parts import PARTS, Part
+from comparison.parts import PARTS, UNLIMITED, Part
 
 Row = dict[str, Any]
 
@@ -73,13 +73,36 @@ class Results:
                 )
         return found
 
-    def recipes(self) -> list[Row]:
-        """Each way of training the GPT, with its steps and all that it put on the links."""
+    def recipes(self, task: str) -> list[Row]:
+        """Each way of training, with its steps and all that it put on the links."""
         return [
             each | {"steps": row["steps"], "total_bytes": each["link_bytes"] * row["steps"]}
-            for _, row in self.rows("learn-gpt")
+            for setting, row in self.rows(f"learn-{task}")
             for each in row["contenders"]
+            if setting == UNLIMITED
         ]
+
+    def finishers(self, setting: Setting) -> dict[str, Row]:
+        """Each contender's shortest recipe that ends within 1% of the first's loss on the GPT.
+
+        Its `step_seconds` are those of a whole run in this setting, or else of a few rounds.
+        """
+        times = {name: figure.median for name, figure in self.steps(setting, "gpt").items()}
+        raced = {
+            without_bucket(each["name"]): statistics.median(each["seconds"])
+            for where, row in self.rows("learn-gpt")
+            for each in row["contenders"]
+            if where == setting
+        }
+        times |= raced
+        recipes = self.recipes("gpt")
+        found: dict[str, Row] = {}
+        for each in sorted(recipes, key=lambda each: each["steps"]):
+            name = without_bucket(each["name"])
+            if name in times and each["loss"] <= 1.01 * recipes[0]["loss"]:
+                timing = {"step_seconds": times[name], "is_whole_run": name in raced}
+                found.setdefault(name, each | timing)
+        return found
 
 
 def read(file: Path) -> Row:

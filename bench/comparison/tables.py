@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from comparison.launch import Setting
-from comparison.parts import FAST, PROFILES, SLOW
+from comparison.parts import FAST, GPT_SETTINGS, PROFILES, SLOW
 from comparison.results import Figure, Results, read, seconds_of, speedup
 
 ABSENT = "-"
@@ -119,22 +119,45 @@ def convergence(results: Results, task: str) -> str:
     return markdown(heads, lines)
 
 
-def recipes(results: Results) -> str:
+def recipes(results: Results, task: str, is_pretrained: bool = False) -> str:
     """The first recipe is the measure of the others."""
-    found = results.recipes()
+    found = results.recipes(task)
+
+    def quality(each: Row) -> str:
+        start, dense = each["runs"][0]["curve"][0][1], found[0]["loss"]
+        if is_pretrained:
+            return f"{(start - each['loss']) / (start - dense):.1%}"
+        return f"{each['loss'] / dense - 1:+.1%}"
+
     lines = [
         [
-            each["name"],
+            without_bucket(each["name"]),
             f"{each['steps']:,}",
             ", ".join(f"{run['curve'][-1][1]:.3f}" for run in each["runs"]),
-            f"{each['loss'] / found[0]['loss'] - 1:+.1%}",
+            quality(each),
             three_digits(each["link_bytes"] / 1e3),
             f"{found[0]['total_bytes'] / each['total_bytes']:.1f}x",
         ]
         for each in found
     ]
-    heads = ["Steps", "Loss, by seed", "Median over the first", "kB a step", "Fewer bytes in all"]
-    return markdown(["4 hosts", *heads], lines)
+    measure = "Share of the first's gain" if is_pretrained else "Median over the first"
+    return markdown(["", "Steps", "Loss, by seed", measure, "kB a step", "Fewer bytes in all"], lines)
+
+
+def time_to_the_loss(results: Results) -> str:
+    columns = [results.finishers(setting) for setting in GPT_SETTINGS]
+
+    def cell(each: Row | None) -> str:
+        if each is None:
+            return ""
+        seconds = f"{each['steps'] * each['step_seconds']:,.0f} s"
+        return seconds if each["is_whole_run"] else f"*{seconds}*"
+
+    lines = [
+        [name, f"{each['steps']:,}", *(cell(column.get(name)) for column in columns)]
+        for name, each in columns[0].items()
+    ]
+    return markdown(["", "Steps", *(str(setting) for setting in GPT_SETTINGS)], lines)
 
 
 def embedding(results: Results) -> str:
@@ -160,7 +183,9 @@ def all_tables(results: Results) -> dict[str, str]:
         "ladder": ladder(results),
         "cnn": convergence(results, "cnn"),
         "lstm": convergence(results, "lstm"),
-        "recipes": recipes(results),
+        "recipes": recipes(results, "gpt"),
+        "time-to-the-loss": time_to_the_loss(results),
+        "fine-tuning": recipes(results, "distilgpt2", is_pretrained=True),
         "embedding": embedding(results),
         "targets": targets(results),
         "allreduce-times": allreduce_times(results),
