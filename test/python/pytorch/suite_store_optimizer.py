@@ -252,7 +252,8 @@ def test_a_gradient_leaves_during_the_backward_pass(kv):
     needs_peers()
     model, optimizer = start(kv, Vectors(w=1 << 18))
     gw.barrier()  # after which no shard still answers the first pull
-    before, share = gw.stats()["bytes_sent"], (4 << 18) // gw.size()
+    before = gw.stats()["bytes_sent"]
+    share = 0.9 * (4 << 18) / gw.size()  # the parts are only nearly equal
     model.w.sum().backward()
     deadline = time.monotonic() + 60
     while gw.stats()["bytes_sent"] - before < share:
