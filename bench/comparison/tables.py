@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from comparison.launch import Setting
 from comparison.parts import FAST, GPT_SETTINGS, PROFILES, SLOW
-from comparison.results import Figure, Results, read, seconds_of, speedup
+from comparison.results import Figure, Results, Row, read, seconds_of, speedup, without_bucket
 
 ABSENT = "-"
 
@@ -141,7 +141,9 @@ def recipes(results: Results, task: str, is_pretrained: bool = False) -> str:
         for each in found
     ]
     measure = "Share of the first's gain" if is_pretrained else "Median over the first"
-    return markdown(["", "Steps", "Loss, by seed", measure, "kB a step", "Fewer bytes in all"], lines)
+    return markdown(
+        ["", "Steps", "Loss, by seed", measure, "kB a step", "Fewer bytes in all"], lines
+    )
 
 
 def time_to_the_loss(results: Results) -> str:

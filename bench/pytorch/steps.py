@@ -30,7 +30,9 @@ def measure(
         drain = functools.partial(entrant.finish, optimizer, True) if entrant.overlaps else None
         step = training_step(wrapped, optimizer)
         contenders.append(
-            Contender(entrant.name, step, drain, entrant.least_share, entrant.warmups, entrant.round_steps)
+            Contender(
+                entrant.name, step, drain, entrant.least_share, entrant.warmups, entrant.round_steps
+            )
         )
     run_contest(contenders, rounds, samples)
     row = _row(contenders, workloads.least_bytes(model))
