@@ -43,7 +43,7 @@ def carry(other_end: dict[int, int], seconds: float) -> None:
 
 
 def main() -> None:
-    other_end = {}
+    other_end: dict[int, int] = {}
     for pair in sys.argv[2:]:
         near, far = map(open_tap, pair.split(":"))
         other_end |= {near: far, far: near}
