@@ -143,4 +143,4 @@ def test_no_allreduce_beats_the_delay_of_the_links():
             assert_same(gw.allreduce(np.ones(100_000, np.float32)), np.full(100_000, 2, np.float32))
         assert time.monotonic() - start > 3 * 0.1, "each takes a trip one way at the least"
     """
-    run_code(2, code, under=["env", "NETLAB_RTT_MS=200", *on_hosts([1, 1])])
+    run("collectives", 2, code, under=["env", "NETLAB_RTT_MS=200", *on_hosts([1, 1])])
