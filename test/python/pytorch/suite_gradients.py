@@ -3,6 +3,9 @@
 Rank r's gradient is most often r + 1, so that the average is 1.5.
 """
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -406,3 +409,24 @@ def test_an_optimizer_gets_its_parameters_back_from_a_newer_one_that_is_deleted(
     take_step(model, distributed(model, unit_sgd), mine())
     take_step(model, optimizer, mine())
     assert model.values() == [-3, -3]
+
+
+def test_a_collection_within_a_pass_frees_a_model_that_was_dropped():
+    model = nn.Linear(2, 2)
+    dropped = [model, hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1))]
+    dropped.append(dropped)
+    weight, is_freed = weakref.ref(model.weight), []
+
+    def collect(_):
+        gc.collect()
+        is_freed.append(weight() is None)
+
+    other = torch.ones(1, requires_grad=True)
+    other.register_hook(collect)
+    gc.disable()
+    try:
+        del model, dropped
+        other.sum().backward()
+    finally:
+        gc.enable()
+    assert is_freed == [True]

@@ -12,7 +12,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -143,33 +143,42 @@ class _Passes:
         self.begun = 0
 
     def around(self, run: Callable[[], Any], roots: Sequence[Node]) -> Any:
-        owners: list[Owner] = []
+        # Held weakly: most collections of garbage happen within a pass, and would free no owner.
+        told: list[weakref.ref[Owner]] = []
         try:
             with self._lock:
                 is_first = not self._running
                 self._running.add(run)
             if is_first:
                 self.begun += 1
-                for owner in list(_owners.values()):
+                for owner in _living(_owners.valuerefs()):
                     owner.in_pass = False
                     owner.before_pass(roots)
-                    owners.append(owner)
+                    told.append(weakref.ref(owner))
             return run()
         finally:
             self._running.discard(run)
-            if owners:
-                _end(owners)
+            if told:
+                _end(told)
 
 
 _passes = _Passes()
 
 
-def _end(owners: list[Owner]) -> None:
+def _living(owners: Iterable[weakref.ref[Owner]]) -> Iterator[Owner]:
+    return (owner for each in owners if (owner := each()) is not None)
+
+
+def _end(told: list[weakref.ref[Owner]]) -> None:
+    def end_pass(each: weakref.ref[Owner]) -> None:
+        if (owner := each()) is not None:
+            owner.end_pass()
+
     # One owner's error must not keep another from submitting what the other ranks wait for.
     with contextlib.ExitStack() as stack:
-        for owner in reversed(owners):
-            stack.callback(owner.end_pass)
-    for owner in owners:
+        for each in reversed(told):
+            stack.callback(end_pass, each)
+    for owner in _living(told):
         owner.after_pass()
 
 
