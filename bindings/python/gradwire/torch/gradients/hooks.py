@@ -151,10 +151,7 @@ class _Passes:
                 self._running.add(run)
             if is_first:
                 self.begun += 1
-                for owner in _living(_owners.valuerefs()):
-                    owner.in_pass = False
-                    owner.before_pass(roots)
-                    told.append(weakref.ref(owner))
+                _begin(roots, told)
             return run()
         finally:
             self._running.discard(run)
@@ -167,6 +164,13 @@ _passes = _Passes()
 
 def _living(owners: Iterable[weakref.ref[Owner]]) -> Iterator[Owner]:
     return (owner for each in owners if (owner := each()) is not None)
+
+
+def _begin(roots: Sequence[Node], told: list[weakref.ref[Owner]]) -> None:
+    for owner in _living(_owners.valuerefs()):
+        owner.in_pass = False
+        owner.before_pass(roots)
+        told.append(weakref.ref(owner))
 
 
 def _end(told: list[weakref.ref[Owner]]) -> None:
