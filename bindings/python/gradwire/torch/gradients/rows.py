@@ -4,9 +4,11 @@ The rows are found by their values, so whatever else has added to the gradient i
 ranks exchange their ids first, and then the rows.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -109,8 +111,13 @@ def _ids(marks: Tensor) -> Tensor:
 
 
 def _is_not_zero(values: Tensor) -> Tensor:
-    """A mark for each row. any() is several times slower than the maximum of bytes."""
-    return values.contiguous().view(torch.uint8).amax(dim=1)
+    """A mark for each row that has a bit set. any() is several times slower."""
+    octets = values.contiguous().view(torch.uint8)
+    if octets.is_cuda:
+        return octets.amax(dim=1)
+    # On a host, amax() is as slow unless a row is a whole number of vectors.
+    words = octets.numpy().view(f"u{math.gcd(octets.shape[1], 8)}")
+    return torch.from_numpy(np.bitwise_or.reduce(words, axis=1) != 0)
 
 
 def _differs(gradient: Tensor, head: Tensor) -> Tensor:
