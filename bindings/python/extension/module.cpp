@@ -8,6 +8,7 @@
 #include "bindings/python/extension/bindings.hpp"
 #include "bindings/python/extension/tensors.hpp"
 #include "collectives/device/cuda.hpp"
+#include "collectives/reduce/squares.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/store.hpp"
 
@@ -51,6 +52,16 @@ nb::object bfloat16_bits(nb::handle object) {
   if (tensor.dtype != DType::kBFloat16) throw InvalidArgument("the tensor is not bfloat16");
   tensor.dtype = DType::kInt16;
   return export_tensor(tensor);
+}
+
+double squares_on_host(nb::handle object) {
+  const TensorView tensor = import_tensor(object);
+  if (tensor.device.kind != DeviceKind::kHost || !is_floating(tensor.dtype) ||
+      !tensor.is_contiguous()) {
+    throw InvalidArgument("the tensor is not contiguous floating-point memory on the host");
+  }
+  const nb::gil_scoped_release unlocked;
+  return sum_of_squares(static_cast<const std::byte*>(tensor.data), tensor.dtype, tensor.count());
 }
 
 }  // namespace
@@ -107,6 +118,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("cuda_built", &gpu::cuda_built);
   module.def("nccl_built", &gpu::nccl_built);
   module.def("bfloat16_bits", &bfloat16_bits);
+  module.def("sum_of_squares", &squares_on_host);
   module.def("leak", [](nb::handle thing) { thing.inc_ref(); });
   module.def("serve_callbacks", &serve_callbacks);
   module.def("stop_callbacks", &stop_callbacks);

@@ -201,6 +201,9 @@ def nccl_built() -> int: ...
 def bfloat16_bits(tensor: object, /) -> _Output:
     """The same memory as int16, which the buffer protocol can describe."""
 
+def sum_of_squares(tensor: object, /) -> float:
+    """Added in float64. The tensor is contiguous, floating-point and on the host."""
+
 def leak(thing: object, /) -> None:
     """Keeps `thing` from ever being destroyed."""
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 import gradwire as gw
+from gradwire import _core
 from gradwire.torch.ops import private
-
-# A host converts a tensor to float64 before it squares it. This much stays in the cache.
-_PART_ELEMENTS = 1 << 15
+from gradwire.torch.ops.tensors import is_plain_on_host
 
 
 def of_parameters(parameters: Iterable[Tensor]) -> Tensor:
     """The squared L2 norm of their gradients, as a float64 scalar."""
-    parts: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    on_host = 0.0
+    others: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             continue
@@ -24,11 +24,13 @@ def of_parameters(parameters: Iterable[Tensor]) -> Tensor:
                 "leave its anchor out of this optimizer"
             )
         values = _real_values(gradient.detach())
-        is_large = values.is_cpu and values.numel() > _PART_ELEMENTS
-        alike = parts.setdefault((values.device, values.dtype), [])
-        alike += torch.split(values.reshape(-1), _PART_ELEMENTS) if is_large else [values]
-    norms = [private.foreach_norm(alike, 2, dtype=torch.float64) for alike in parts.values()]
-    return added([torch.stack(alike).square().sum() for alike in norms])
+        if is_plain_on_host(values):  # where PyTorch would first copy it to float64
+            on_host += _core.sum_of_squares(values.contiguous())
+        else:
+            others.setdefault((values.device, values.dtype), []).append(values)
+    norms = [private.foreach_norm(alike, 2, dtype=torch.float64) for alike in others.values()]
+    terms = [torch.stack(alike).square().sum() for alike in norms]
+    return added([torch.tensor(on_host, dtype=torch.float64, device="cpu"), *terms])
 
 
 def added(terms: Sequence[Tensor]) -> Tensor:
