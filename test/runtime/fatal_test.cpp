@@ -9,6 +9,8 @@
 #include <csignal>
 #include <cstdio>
 #include <deque>
+#include <fstream>
+#include <thread>
 
 #include "gradwire/gradwire.hpp"
 #include "test/runtime/ramps.hpp"
@@ -31,6 +33,19 @@ std::unique_ptr<Runtime> take_runtime() {
   return runtime;
 }
 
+/// The process stops itself when MPI_Isend has counted this down to zero.
+std::atomic<int> sends_until_stop = 0;
+
+void wait_until_stopped(pid_t pid) {
+  const auto deadline = std::chrono::steady_clock::now() + 60s;
+  for (std::string line; !line.starts_with("State:\tT"); std::this_thread::sleep_for(1ms)) {
+    ASSERT_LT(std::chrono::steady_clock::now(), deadline) << "rank 1 has not stopped";
+    std::ifstream status("/proc/" + std::to_string(pid) + "/status");
+    while (std::getline(status, line) && !line.starts_with("State:")) {
+    }
+  }
+}
+
 /// Lets MPI finish the transfers that nobody waits for any more.
 void let_transfers_land() {
   for (int i = 0; i < 50; ++i) MPI_Barrier(MPI_COMM_WORLD);
@@ -43,17 +58,12 @@ void fail_in_mid_transfer(TensorView tensor, const std::function<void()>& releas
   std::vector<std::int32_t> stopped{getpid()};
   runtime->broadcast(view(stopped), 1, {.out = view(stopped)});
   {
-    const std::uint64_t slices = runtime->stats().slices;
+    sends_until_stop = rank == 1 ? 8 : 0;
     const Handle handle = runtime->allreduce_async(tensor, {.out = tensor});
     tensor = {};
-    if (rank == 1) {
-      while (runtime->stats().slices < slices + 3) std::ignore = handle.wait_for(20us);
-      std::raise(SIGSTOP);
-    } else {
-      for (std::uint64_t seen = slices; seen < slices + 3 || seen != runtime->stats().slices;) {
-        seen = runtime->stats().slices;
-        EXPECT_FALSE(handle.wait_for(500ms));
-      }
+    if (rank == 0) {
+      wait_until_stopped(stopped[0]);
+      EXPECT_FALSE(handle.wait_for(200ms));
       runtime->abort("on purpose");
     }
     EXPECT_THAT([&] { handle.wait(); }, kIsAborted);
@@ -103,6 +113,14 @@ TEST(Fatal, AnAbortReachesEveryThreadOfEveryRank) {
 
 }  // namespace
 }  // namespace gradwire::test
+
+extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag,
+                         MPI_Comm communicator, MPI_Request* request) {
+  const int status = PMPI_Isend(data, count, type, peer, tag, communicator, request);
+  const bool is_slice = count >= 64 << 10;
+  if (is_slice && --gradwire::test::sends_until_stop == 0) std::raise(SIGSTOP);
+  return status;
+}
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
