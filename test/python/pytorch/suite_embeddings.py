@@ -79,6 +79,11 @@ def loss_of(model, step, rank=None):
     return functional.cross_entropy(model(ids).float(), ids % 9)
 
 
+@pytest.fixture(autouse=True)
+def _as_if_on_several_hosts(monkeypatch):
+    monkeypatch.setattr(gw, "local_size", lambda: 1)
+
+
 @pytest.fixture
 def sent(monkeypatch):
     """How each reduction has sent the table, if not whole."""
@@ -116,6 +121,15 @@ def test_the_weights_are_one_process_s_and_have_the_bits_of_dense(monkeypatch, s
     assert_close(model, expected)
     assert_same_on_all_ranks(model.state_dict())
     assert sent == ["send_corrections" if tied else "send_touched"] * 5 * (hvd.size() > 1)
+
+
+@on_few_ranks
+def test_inside_one_host_a_table_that_is_only_looked_up_travels_whole(monkeypatch, sent):
+    monkeypatch.setattr(gw, "local_size", gw.size)
+    model = built(Model, False)
+    six_steps(model, distributed(model, sgd))
+    assert_close(model, trained_alone(built(Model, False), sgd, STEPS, loss_of))
+    assert sent == []
 
 
 @on_few_ranks

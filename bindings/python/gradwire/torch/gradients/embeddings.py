@@ -112,11 +112,13 @@ class Embeddings:
         return {bucket: heads[bucket] for bucket in tied}
 
     def _wish(self, table: Tensor, *, is_tied: bool) -> Sending:
-        if table.is_cuda and gw.local_size() == gw.size():
-            return Sending.WHOLE  # such a link is worth less than a wait for the GPU to find rows
+        # Inside a host, finding the rows takes longer than reducing them all. What is left to gain
+        # is the early start of a head, and on a GPU the wait for the rows costs more than that.
+        is_one_host = gw.local_size() == gw.size()
         if not is_tied:
-            return Sending.ROWS
-        return Sending.WHOLE if table.is_cpu and self._holds_host_gradients else Sending.HEAD_FIRST
+            return Sending.WHOLE if is_one_host else Sending.ROWS
+        gains_nothing = is_one_host if table.is_cuda else self._holds_host_gradients
+        return Sending.WHOLE if gains_nothing else Sending.HEAD_FIRST
 
     def _find_heads(self, roots: Sequence[Node]) -> dict[Bucket, list[_Use]]:
         """A head is near the loss, so this seldom goes far."""
