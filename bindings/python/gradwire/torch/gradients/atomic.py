@@ -37,14 +37,14 @@ def atomically() -> Iterator[None]:
     try:
         if threading.current_thread() is threading.main_thread():
             for each in _SIGNALS:
-                if callable(handler := signal.getsignal(each)):
+                if callable(handler := private.signal_handler(each)):
                     handlers[each] = handler
-                    signal.signal(each, hold)
+                    private.set_signal_handler(each, hold)
         with _lock, private.outside_forward():
             yield
     finally:
         is_holding = False
         for number, original in handlers.items():
-            signal.signal(number, original)
+            private.set_signal_handler(number, original)
         for number, frame in caught:
             handlers[number](number, frame)

@@ -17,7 +17,7 @@ from gradwire.torch.gradients.bucket import Bucket, Rules
 from gradwire.torch.gradients.embeddings import Embeddings
 from gradwire.torch.gradients.first_use import FirstUse
 from gradwire.torch.gradients.layout import Layout, Slot
-from gradwire.torch.gradients.presence import DENSE, Presence
+from gradwire.torch.gradients.presence import Presence
 from gradwire.torch.gradients.reduction import Reduction
 from gradwire.torch.gradients.replicas import Replicas
 from gradwire.torch.gradients.residuals import Residuals
@@ -279,13 +279,15 @@ class Reducer(hooks.Owner):
         return empty
 
     def _send_early(self, bucket: Bucket) -> None:
-        is_held = self._holds_host_gradients and bucket.parameters[0].is_cpu
-        if is_held and bucket.is_pack:
+        if self._is_held(bucket):
             return
         self._free(bucket)
         bucket.collect()
-        if not bucket.needs_presence() and not (is_held and DENSE in bucket.kinds):
+        if not bucket.needs_presence():
             self._sent[bucket] = bucket.send()
+
+    def _is_held(self, bucket: Bucket) -> bool:
+        return self._holds_host_gradients and bucket.parameters[0].is_cpu
 
     def _send_head(self, bucket: Bucket, term: Tensor, may_take: bool) -> bool:
         if self._before_pass is None or not self._sends_early or bucket in self._sent:
@@ -379,12 +381,14 @@ class Reducer(hooks.Owner):
 
     def _attach_hooks(self) -> None:
         packed = sum(p.nbytes for each in self._buckets if each.is_pack for p in each.parameters)
-        hooks_packs = self.first_use is not None or packed > _UNHOOKED_BYTES
         self._places, self._unhooked = {}, []
         for bucket in self._buckets:
             if self.first_use is not None and self.rules.scaler is not None:
                 bucket.extremes = []
-            if bucket.is_pack and not hooks_packs and bucket.slots[0].group is None:
+            is_minor = (
+                bucket.is_pack and packed <= _UNHOOKED_BYTES and bucket.slots[0].group is None
+            )
+            if self.first_use is None and (is_minor or self._is_held(bucket)):
                 self._unhooked.append(bucket)
             else:
                 bucket.priority = max(map(self.order.priority, bucket.parameters))

@@ -1,8 +1,9 @@
-"""Every private name of PyTorch that gradwire touches, so that a new release breaks one file.
+"""Every private name of PyTorch or Python that we touch, so that a new release breaks one file.
 
 scripts/lint refuses such a name anywhere else.
 """
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import functools
 import importlib
@@ -21,6 +22,9 @@ from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _python_dispatch, _pytree
+
+# `signal` wraps these to make enums of their results, which takes nearly thirty times as long.
+signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 
 # Tensors
 
