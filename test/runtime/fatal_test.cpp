@@ -114,6 +114,7 @@ TEST(Fatal, AnAbortReachesEveryThreadOfEveryRank) {
 }  // namespace
 }  // namespace gradwire::test
 
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): each MPI has its own names
 extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag,
                          MPI_Comm communicator, MPI_Request* request) {
   const int status = PMPI_Isend(data, count, type, peer, tag, communicator, request);

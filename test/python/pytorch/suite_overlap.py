@@ -259,6 +259,8 @@ def test_priorities_follow_the_order_of_use(overlap, monkeypatch):
         priorities[name.split("/")[-1]] = keywords["priority"]
         return allreduce(group, tensor, out, name, *args, **keywords)
 
+    if not overlap:  # gradients that all leave together, and are all waited for, need no order
+        monkeypatch.setattr("gradwire.torch.gradients.reducer._reducing_displaces_training", bool)
     model = built(Unusual)
     optimizer = distributed(model, overlap=overlap)
     monkeypatch.setattr(operations, "allreduce", spy)
