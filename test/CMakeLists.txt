@@ -37,7 +37,7 @@ function(gradwire_mpi_test name)
   gradwire_test_program(${ARGV})
   set(suite $<TARGET_FILE:${name}> --gtest_brief=1)
   # At its own limit CTest kills by-rank, which then cannot print what the ranks have written.
-  set(by_rank timeout 580 ${PROJECT_SOURCE_DIR}/scripts/lib/by-rank)
+  set(by_rank timeout --foreground 580 ${PROJECT_SOURCE_DIR}/scripts/lib/by-rank)
   foreach(ranks IN LISTS arg_RANKS)
     add_test(NAME ${name}_ranks_${ranks}
       COMMAND ${by_rank} ${MPIEXEC_EXECUTABLE} -np ${ranks} -- ${suite})
