@@ -33,8 +33,10 @@ void Executor::fill(Ballot& ballot, int steps) {
   // meanwhile; more would only put slices ahead of whatever the vote brings. Beyond two hops it is
   // quicker to let the queues drain, after which a hop takes only its latency.
   const std::size_t window_slices = divide_up(pacer_.window_bytes(), pacer_.slice_bytes());
-  ballot.position =
-      schedule_.promise(divide_up(window_slices * static_cast<std::size_t>(std::min(steps, 2)), 3));
+  // The half of a norm passes a link's queue once, not twice, so two windows go by in those hops.
+  const bool in_halves = !idle() && slice_.stage != Stage::kNone && steps > 1;
+  const std::size_t thirds = in_halves ? 6 : static_cast<std::size_t>(std::min(steps, 2));
+  ballot.position = schedule_.promise(divide_up(window_slices * thirds, 3));
   ballot.slice_bytes = pacer_.slice_bytes();
   pacer_.on_announce(host_.now());
   if (link_.uses_nccl()) ballot.nccl_slice_bytes = nccl_pacer_.slice_bytes();

@@ -37,6 +37,7 @@ class Clip:
         factor = (max_norm / (norm + _EPSILON)).clamp(max=1)
         is_idle = math.isinf(max_norm) or (factor.is_cpu and factor == 1)
         self._factor = None if is_idle else factor
+        self._factors: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         self._clipped: set[int] = set()
 
     def weight(self) -> float:
@@ -64,9 +65,11 @@ class Clip:
             if id(parameter) not in self._clipped:
                 self._clipped.add(id(parameter))
                 groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
-        for (device, dtype), alike in groups.items():
-            wide = torch.promote_types(dtype.to_real(), torch.float32)
-            private.foreach_mul_(alike, self._factor.to(device, wide))
+        for kind, alike in groups.items():
+            if kind not in self._factors:  # under overlap this runs for one layer at a time
+                wide = torch.promote_types(kind[1].to_real(), torch.float32)
+                self._factors[kind] = self._factor.to(kind[0], wide)
+            private.foreach_mul_(alike, self._factors[kind])
 
 
 class GradNormLimit:
