@@ -40,13 +40,15 @@ constexpr float level_bias(unsigned bits) { return static_cast<float>(1U << (bit
 constexpr std::uint16_t group_scale(float lowest, float highest, unsigned bits) {
   constexpr float kSmallestNormal = 0x1p-126F;
   if (highest > kLargestRounded) return kFloatNanBits >> 16;
-  const bool turns = highest > -lowest;
-  const float longer = (turns ? highest : -lowest) / level_bias(bits);
-  const float shorter = (turns ? -lowest : highest) / (level_bias(bits) - 0.5F);
+  // Which side is the longer is a toss-up, so no branch may depend on it.
+  const float depth = -lowest;
+  const std::uint32_t turn = std::bit_cast<std::uint32_t>(depth - highest) >> 16 & 0x8000;
+  const float longer = (highest > depth ? highest : depth) / level_bias(bits);
+  const float shorter = (highest < depth ? highest : depth) / (level_bias(bits) - 0.5F);
   const float step = longer > shorter ? longer : shorter;
   if (step < kSmallestNormal) return 0;
   const std::uint32_t rounded_up = (std::bit_cast<std::uint32_t>(step) + 0xffff) >> 16;
-  return static_cast<std::uint16_t>(rounded_up | (turns ? 0x8000 : 0));
+  return static_cast<std::uint16_t>(rounded_up | turn);
 }
 
 /// What a group's elements are multiplied by to find their levels.
