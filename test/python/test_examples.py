@@ -111,6 +111,21 @@ def test_the_gpt_learns_a_repetitive_text(tmp_path, recipe):
     assert reports[-1]["bytes_sent"] > 0
 
 
+def test_a_pretrained_model_is_fine_tuned_and_saved(tmp_path):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
+    (text := tmp_path / "text.txt").write_text("Über den Wolken, 雲の上, ist es still.\n" * 99)
+    options = ("--text", text, "--model", tmp_path / "tiny", "--output", tmp_path / "tuned")
+    _, (before, after) = train(
+        "finetune.py", tmp_path / "report.json", *options, "--steps", 30, "--compression", "int4"
+    )
+    assert after["held_out_loss"] < before["held_out_loss"] - 0.05 and after["bytes_sent"] > 0
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").config.n_embd == 32
+
+
 def test_a_text_too_short_for_the_gpt_is_refused():
     import train_gpt
 

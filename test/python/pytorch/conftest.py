@@ -11,3 +11,25 @@ def _odd_ranks_hold_their_gradients(monkeypatch):
 
         choice = "gradwire.torch.gradients.reducer._reducing_displaces_training"
         monkeypatch.setattr(choice, lambda: gw.rank() % 2 == 1)
+
+
+@pytest.fixture
+def no_trainer_before(monkeypatch):
+    """Trainers keep what they have found out about the job in globals and in the environment."""
+    import torch.distributed as dist
+    from accelerate.state import AcceleratorState, GradientState
+
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "false")
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def shared_folder(tmp_path):
+    import gradwire.torch as hvd
+
+    return hvd.broadcast_object(tmp_path)

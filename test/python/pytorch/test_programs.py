@@ -71,3 +71,21 @@ if __name__ == "__main__":
 """)
     job = launch.run_python(2, program)
     assert len(re.findall(r"StateError: .*spawned worker.*__main__", job.stderr)) == 2, job
+
+
+def test_a_plugin_whose_package_is_missing_names_the_extra():
+    job = launch.run_code(
+        None,
+        """
+        import importlib, sys
+        extras = ("accelerate", "lightning", "transformers")
+        sys.modules.update(dict.fromkeys(extras))
+        for extra in extras:
+            try:
+                importlib.import_module(f"gradwire.{extra}")
+            except ModuleNotFoundError as error:
+                print(str(error).partition(": ")[2])
+        """,
+    )
+    extras = ("accelerate", "lightning", "transformers")
+    assert job.stdout.splitlines() == [f"pip install 'gradwire[{extra}]'" for extra in extras]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,14 @@ def start() -> None:
     dist.init_process_group(
         BACKEND, store=private.HashStore(), rank=gw.rank(), world_size=gw.size()
     )
+    # As torchrun leaves them. Scripts and trainers look here first, even with a group at hand.
+    os.environ.update(
+        RANK=str(gw.rank()),
+        WORLD_SIZE=str(gw.size()),
+        LOCAL_RANK=str(gw.local_rank()),
+        LOCAL_WORLD_SIZE=str(gw.local_size()),
+    )
+    os.environ.setdefault("MASTER_ADDR", gw.info()["hosts"][0])
 
 
 @functools.cache

@@ -34,11 +34,19 @@ class Clip:
         self.norm = norm
         #: A scaler skips only the optimizer that has the infinity, but all share its norm.
         self.skips_step = scaler is not None and not norm.isfinite()
-        factor = (max_norm / (norm + _EPSILON)).clamp(max=1)
-        is_idle = math.isinf(max_norm) or (factor.is_cpu and factor == 1)
-        self._factor = None if is_idle else factor
+        self._factor: Tensor | None = None
         self._factors: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         self._clipped: set[int] = set()
+        self.tighten(max_norm, norm)
+
+    def clipped_norm(self) -> Tensor:
+        return self.norm if self._factor is None else self.norm * self._factor
+
+    def tighten(self, max_norm: float, norm: Tensor) -> None:
+        """Call before the step. `norm` is that of these gradients as clipped so far, or of more."""
+        factor = (max_norm / (norm + _EPSILON)).clamp(max=1)
+        if not (math.isinf(max_norm) or (factor.is_cpu and factor == 1)):
+            self._factor = factor if self._factor is None else self._factor * factor
 
     def weight(self) -> float:
         """The share of the gradient that counts, for the residuals."""

@@ -11,6 +11,7 @@ from gradwire import _core
 from gradwire.group import integers
 from gradwire.torch.distributed import backend
 from gradwire.torch.gradients import hooks, watch
+from gradwire.torch.horovod import loners
 from gradwire.torch.horovod.process_sets import (
     ProcessSet,
     add_process_set,
@@ -36,6 +37,7 @@ def init(
     if not gw.is_initialized():
         forget_process_sets()
     gw.init(_communicator(comm), **settings)
+    loners.watch_steps()
     global_process_set.ranks = gw.world.ranks()
     for process_set in wanted:
         if isinstance(process_set, ProcessSet) and process_set.process_set_id is None:

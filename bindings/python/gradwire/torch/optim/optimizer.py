@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -76,6 +76,15 @@ class Distributed(Wrapper[Stepper]):
         """Collective. The first rank's has every rank's residuals apart, not summed."""
         state, residuals = self._own_state_dict(), self._residuals
         return self._with(state, residuals.gather_state_dict()) if residuals else state
+
+    def own_share(self) -> dict[str, Any]:
+        """What only this rank has."""
+        return self._residuals.own()
+
+    def state_dict_with(self, shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """As gather_state_dict() gives it, from every rank's own_share()."""
+        state = self._own_state_dict()
+        return self._with(state, {"gathered": list(shares)}) if self._residuals else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads what state_dict() or gather_state_dict() gave, on any number of ranks."""

@@ -95,6 +95,11 @@ class Stepper:
         self, optimizer: Optimizer, update: Callable[..., Any], closure: Closure | None
     ) -> Any:
         """`update` is the wrapped class's step(), and the only part that a script can compile."""
+        if closure is not None and self.defers and not _is_hooked(optimizer):
+            with torch.enable_grad():  # such an optimizer would call it once, and first
+                loss = closure()
+            self.step(optimizer, update, None)
+            return loss
         if self._wait_or_defer(optimizer, closure):
             return None
         loss = update() if closure is None else update(lambda: self._evaluate(optimizer, closure))
@@ -184,6 +189,12 @@ class Stepper:
 
     def describe(self) -> str:
         return f"the {type(self.wrapped).__name__} of '{self._slots.first_name()}'"
+
+    def coming_clip(self, scaler: GradScaler | None) -> Clip | None:
+        """Collective. What the limit will do in the next step. It waits only for the norm."""
+        self.finish_updates()
+        self._reduce_for_step()
+        return self._find_clip(scaler)
 
     def _find_clip(self, scaler: GradScaler | None) -> Clip | None:
         rules = self.reducer.rules

@@ -5,10 +5,11 @@ turns into the gradient of the table's rows in whatever call it is given to: zer
 gradient, clipping clips it, and a GradScaler unscales it.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 import gradwire as gw
 from gradwire.torch.gradients import steps

@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 import gradwire as gw
 from gradwire.torch.gradients import hooks, limit, loss_scale, squares
-from gradwire.torch.gradients.limit import GradNormLimit
+from gradwire.torch.gradients.limit import Clip, GradNormLimit
 from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.compression import AUTO, codec_of_parameter
 from gradwire.torch.optim.local import saving
@@ -22,6 +22,8 @@ from gradwire.torch.optim.slots import is_table, parameters_of
 from gradwire.torch.optim.wrapping import Wrapper, wrap
 
 LOCAL_STEPS_KEY = "gradwire_local_steps"
+#: Every rank's state_dict, in their order. Each has the version of its local steps.
+RANKS_KEY = "gradwire_ranks"
 
 
 class LocalStepper:
@@ -80,14 +82,18 @@ class LocalStepper:
     def describe(self) -> str:
         return f"the local {type(self.optimizer()).__name__}"
 
+    def coming_clip(self, scaler: GradScaler | None) -> Clip | None:
+        """What the limit will do in the next step."""
+        return None if self.limit is None else self.limit.clip_for(self, scaler)
+
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self._clip(optimizer)
         return loss
 
     def _clip(self, optimizer: Optimizer) -> None:
-        if self.limit is not None:
-            self.limit.clip_for(self, loss_scale.calling_scaler()).apply(parameters_of(optimizer))
+        if (clip := self.coming_clip(loss_scale.calling_scaler())) is not None:
+            clip.apply(parameters_of(optimizer))
 
 
 class Local(Wrapper[LocalStepper]):
@@ -121,9 +127,19 @@ class Local(Wrapper[LocalStepper]):
         state, rounds = super(Local, self._real).state_dict(), self._gradwire.helper.rounds
         return state if rounds is None else {**state, LOCAL_STEPS_KEY: saving.save(rounds)}
 
+    def own_share(self) -> dict[str, Any]:
+        """What only this rank has."""
+        return self.state_dict()
+
+    def state_dict_with(self, shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """From every rank's own_share(), taken after synchronize()."""
+        return {**shares[0], RANKS_KEY: list(shares)}
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads what state_dict() gave, or a plain optimizer's. The model must be loaded too."""
-        stepper = self._gradwire.helper
+        stepper, ranks = self._gradwire.helper, state_dict.get(RANKS_KEY, ())
+        if stepper.rounds is not None and len(ranks) == stepper.rounds.group.size():
+            state_dict = ranks[stepper.rounds.group.rank()]
         saved = state_dict.get(LOCAL_STEPS_KEY)
         load = stepper.rounds and saving.loader(stepper.rounds, stepper.trained(), saved)
         self._load_wrapped_state_dict(state_dict)

@@ -1,0 +1,149 @@
+"""Lightning on gradwire: `lightning.Trainer(strategy=GradwireStrategy())`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import gradwire as gw
+from gradwire._extras import importing
+
+with importing("lightning"):
+    import lightning
+    import torch
+    from lightning.fabric.plugins import ClusterEnvironment
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.utilities import GradClipAlgorithmType
+    from lightning.pytorch.utilities.model_helpers import is_overridden
+    from torch.amp import GradScaler
+    from torch.optim import Optimizer
+
+    from gradwire.torch.ops.compression import CompressionChoice
+    from gradwire.torch.optim.slots import parameters_of
+    from gradwire.torch.trainers.checkpoints import whole_state_dict
+    from gradwire.torch.trainers.optimizers import Optimizers, Options, Ours
+    from gradwire.torch.trainers.start import join_the_job
+
+__all__ = ["GradwireStrategy"]
+
+
+class _Job(ClusterEnvironment):
+    """The launcher has placed the ranks, whatever `devices` and `num_nodes` say."""
+
+    creates_processes_externally = True
+    main_address, main_port = "", 0
+    detect = staticmethod(gw.is_initialized)
+    world_size = staticmethod(gw.size)
+    global_rank = staticmethod(gw.rank)
+    local_rank = staticmethod(gw.local_rank)
+
+    def node_rank(self) -> int:
+        hosts = gw.info()["hosts"]
+        return list(dict.fromkeys(hosts)).index(hosts[gw.rank()])
+
+    def set_world_size(self, size: int) -> None:
+        pass
+
+    def set_global_rank(self, rank: int) -> None:
+        pass
+
+
+class GradwireStrategy(DDPStrategy):
+    """Collective. Data parallelism in which the optimizers average the gradients, with no DDP.
+
+    Args:
+        compression: A codec such as "int4", as for DistributedOptimizer.
+        overlap: Whether the next step may begin while this one's results are on their way.
+        local_steps: How many steps each rank takes alone, as for LocalStepOptimizer.
+    """
+
+    strategy_name = "gradwire"
+
+    def __init__(
+        self,
+        compression: CompressionChoice = None,
+        overlap: bool = True,
+        local_steps: int | None = None,
+    ) -> None:
+        join_the_job(needs_group=True)
+        super().__init__(cluster_environment=_Job())
+        self._ours = Optimizers(Options(compression, overlap, local_steps))
+
+    @property
+    def root_device(self) -> torch.device:
+        devices = self.parallel_devices
+        assert devices
+        needed = min(gw.local_size(), torch.cuda.device_count())
+        if devices[0].type == "cuda" and len(devices) < needed:
+            raise gw.InvalidArgument(
+                f"this host has {gw.local_size()} ranks, and the Trainer gives them only "
+                f"{len(devices)} of its GPUs: leave devices= unset"
+            )
+        return devices[gw.local_rank() % len(devices)]
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": gw.size(), "rank": gw.rank()}
+
+    def configure_ddp(self) -> None:
+        assert self.model is not None
+        self._ours.add_model(self.model)
+
+    def setup_optimizers(self, trainer: lightning.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        module = trainer.lightning_module
+        may_clip = (
+            bool(trainer.gradient_clip_val)
+            or not module.automatic_optimization
+            or is_overridden("configure_gradient_clipping", module)
+        )
+        # A module with no optimizer gets a stand-in with no parameters.
+        self.optimizers = [
+            self._ours.add_optimizer(each, self._scaler, may_clip=may_clip)
+            if each.param_groups
+            else each
+            for each in self.optimizers
+        ]
+        vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
+
+    @property
+    def _scaler(self) -> GradScaler | None:
+        return getattr(self.precision_plugin, "scaler", None)
+
+    def _clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        is_by_norm = clip_val > 0 and gradient_clip_algorithm == GradClipAlgorithmType.NORM
+        parameters, precision = list(parameters_of(optimizer)), self.precision_plugin
+        if not is_by_norm or self._ours.clip_in_step(parameters, clip_val, self._scaler) is None:
+            type(precision).clip_gradients(precision, optimizer, clip_val, gradient_clip_algorithm)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        assert self.model is not None
+        with self._ours.no_sync(self.model):
+            yield
+
+    def on_validation_start(self) -> None:
+        self._ours.synchronize()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._ours.synchronize()
+        return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        real = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        if isinstance(real, Ours):
+            return whole_state_dict(real, saves=self.is_global_zero)
+        return super().optimizer_state(optimizer)
+
+    def on_train_end(self) -> None:
+        self._ours.synchronize()
+
+    def teardown(self) -> None:
+        vars(self.precision_plugin).pop("clip_gradients", None)
+        self._ours = Optimizers(self._ours.options)
+        super().teardown()

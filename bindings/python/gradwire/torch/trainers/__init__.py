@@ -1,0 +1,1 @@
+"""What the plugins for other packages' trainers share."""

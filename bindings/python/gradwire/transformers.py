@@ -1,0 +1,92 @@
+"""Hugging Face's Trainer on gradwire: `from gradwire.transformers import Trainer`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import gradwire as gw
+from gradwire._extras import importing
+
+with importing("transformers"):
+    import accelerate  # noqa: F401  (or gradwire.accelerate would name its own extra)
+    import transformers
+    from transformers.training_args import OptimizerNames
+
+    from gradwire.accelerate import Accelerator, refuse, start
+    from gradwire.torch.ops.compression import CompressionChoice
+
+__all__ = ["Trainer"]
+
+
+def _after_start(set_up: Callable[..., None]) -> Callable[..., None]:
+    """TrainingArguments picks the device and the ranks as it is made, before there is a Trainer."""
+
+    @functools.wraps(set_up)
+    def set_up_in_the_job(arguments: transformers.TrainingArguments) -> None:
+        for rival, setting in (("DeepSpeed", arguments.deepspeed), ("FSDP", arguments.fsdp)):
+            if setting:
+                refuse(rival)
+        start()
+        set_up(arguments)
+
+    return set_up_in_the_job
+
+
+transformers.TrainingArguments.__post_init__ = _after_start(  # type: ignore[method-assign]
+    transformers.TrainingArguments.__post_init__
+)
+
+
+class _Synchronizing(transformers.TrainerCallback):
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._accelerator.synchronize()
+
+
+class Trainer(transformers.Trainer):
+    """Takes transformers.Trainer's arguments, and those that gradwire's Accelerator adds.
+
+    It also goes first among the bases of a class, as in `class Mine(Trainer, Seq2SeqTrainer)`.
+    """
+
+    accelerator: Accelerator
+
+    def __init__(
+        self,
+        *args: Any,
+        compression: CompressionChoice = None,
+        overlap: bool = True,
+        local_steps: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._make_accelerator = functools.partial(
+            Accelerator, compression=compression, overlap=overlap, local_steps=local_steps
+        )
+        super().__init__(*args, **kwargs)
+        # First, since the script's own callbacks may save the model.
+        self.callback_handler.callbacks.insert(0, _Synchronizing(self.accelerator))
+
+    def create_accelerator_and_postprocess(self) -> None:
+        start()
+        if self.args.world_size != gw.size():
+            raise gw.StateError(
+                f"these TrainingArguments know of {self.args.world_size} of the job's {gw.size()} "
+                "ranks: import gradwire.transformers before you make them"
+            )
+        if "layerwise" in (name := OptimizerNames(self.args.optim).value) or "lomo" in name:
+            refuse(f"optim='{name}', which steps inside the backward pass")
+        with mock.patch("transformers.trainer.Accelerator", self._make_accelerator):
+            super().create_accelerator_and_postprocess()
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.synchronize()
+        return super().evaluation_loop(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """No public method or callback comes before every checkpoint on every rank."""
+        saves = self.args.should_save and not self.args.save_only_model
+        with self.accelerator.checkpointing(saves=saves):
+            super()._save_checkpoint(*args, **kwargs)
