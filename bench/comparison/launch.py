@@ -100,6 +100,7 @@ def _run_once(command: list[str], result_file: Path, seconds: int) -> Job:
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         "OMP_NUM_THREADS": "1",
+        "RUST_LOG": "error",  # torchft logs a dozen lines for each exchange
         **os.environ,
     }
     return subprocess.run(

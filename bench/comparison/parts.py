@@ -1,5 +1,6 @@
 """The jobs that make up the comparison. Those behind a target come first."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,28 +58,31 @@ def _converge(task: str, seed: int, entrants: str) -> Part:
     return Part(f"{task}-seed{seed}", SLOW, f"converge {task} --seed {seed} --with {entrants}")
 
 
-def _learn(task: str, entrant: str, steps: int) -> Part:
-    name = f"learn-{task}-{entrant.replace(':', '-')}-{steps}"
-    return Part(name, UNLIMITED, f"learn {task} --steps {steps} --with {entrant}")
+def _learn(task: str, setting: Setting, entrant: str, steps: int, seed: int = 0) -> Part:
+    where = "" if setting.link == "none" else f"-{setting.link}"
+    name = f"learn-{task}-{re.sub('[:,]', '-', entrant)}-{steps}-seed{seed}{where}"
+    return Part(name, setting, f"learn {task} --steps {steps} --seed {seed} --with {entrant}")
 
 
-def _race(setting: Setting, entrant: str, steps: int) -> Part:
-    name = f"race-{setting.name}-{entrant.replace(':', '-')}"
-    return Part(name, setting, f"learn gpt --steps {steps} --seeds 0 --with {entrant}")
-
-
-#: The steps with which each comes within 1% of the dense loss. The first is the measure.
-_TO_THE_LOSS = {
-    "ddp:1": 1000,
-    "overlap:int4": 1000,
-    "local:5:3:int2": 1300,
-    "local:20:4:int2": 1900,
-    "powersgd:16": 1200,
-    "postlocal:5": 1200,
-    "postlocal:20": 1700,
-    "localsgd:20": 1700,
-    "diloco:20:4": 1700,
-}
+#: An entrant, its steps, and the seeds that run on unlimited links. The first is the measure.
+_RECIPES = [
+    ("ddp:1", 1000, (0, 1, 2)),
+    ("gradwire:int4", 1000, (1, 2)),
+    ("local:5,1:int2", 1000, (0, 1, 2)),
+    ("local:5,2:int2", 1400, (1, 2)),
+    ("local:20,1:int2", 1800, (0, 1, 2)),
+    ("powersgd:16", 1200, (0,)),
+    ("postlocal:5", 1200, (0,)),
+    ("localsgd:20", 1700, (0,)),
+    ("diloco:20,4", 1900, (0,)),
+    ("diloco:20,4", 2100, (0,)),
+]
+#: Whole runs on the slow links. The losses do not depend on the link, so they count as a seed too.
+_RACES = [
+    (GPT_SETTINGS[0], "gradwire:int4", 1000),
+    (GPT_SETTINGS[1], "local:5,2:int2", 1400),
+]
+_TIMED = " ".join(dict.fromkeys(["alone", *(entrant for entrant, _, _ in _RECIPES)]))
 _DDP = "ddp:1 ddp:4 ddp:25 fp16:1 powersgd:1"
 _CODECS = "overlap:2bit:0.5 overlap:topk:0.01"
 _CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:topk:0.05"
@@ -107,19 +111,18 @@ PARTS = [
     ),
     _converge("lstm", 0, f"ddp:1 fp16:1 {_LSTM_CODECS}"),
     *(_converge("cnn", seed, _CNN_CODECS) for seed in (1, 2)),
-    *(_learn("gpt", entrant, steps) for entrant, steps in _TO_THE_LOSS.items()),
-    _learn("gpt", "local:5:1:int2", 1000),
     *(
-        Part(f"step-gpt-{setting.name}", setting, f"step gpt --with {' '.join(_TO_THE_LOSS)}")
-        for setting in GPT_SETTINGS
+        _learn("gpt", UNLIMITED, entrant, steps, seed)
+        for entrant, steps, seeds in _RECIPES
+        for seed in seeds
     ),
+    *(_learn("gpt", *race) for race in _RACES),
+    Part("step-gpt-100mbit", GPT_SETTINGS[0], f"step gpt --rounds 4 --samples 1 --with {_TIMED}"),
+    Part("step-gpt-10mbit", GPT_SETTINGS[1], f"step gpt --rounds 3 --samples 1 --with {_TIMED}"),
     *(
-        _race(setting, entrant, _TO_THE_LOSS[entrant])
-        for setting in GPT_SETTINGS
-        for entrant in _TO_THE_LOSS
-        if entrant.startswith("local:")
+        _learn("distilgpt2", Setting(2, link="none"), entrant, 100)
+        for entrant in ("ddp:25", "gradwire:int4", "local:20:int2")
     ),
-    *(_learn("distilgpt2", each, 100) for each in ("ddp:25", "overlap:int4", "local:20:0:int2")),
     *(_allreduce(setting, "32M --rounds 2", "-32M") for setting in SLOW_SETTINGS),
     *(_allreduce(setting, "256M --rounds 1", "-256M") for setting in SLOW_SETTINGS),
 ]  # fmt: skip

@@ -84,7 +84,9 @@ def recipes(results: Results) -> Figure | None:
         run = min(each["runs"], key=lambda run: abs(run["curve"][-1][1] - each["loss"]))
         steps, losses = zip(*run["curve"][1:], strict=True)
         style = {"marker": "o", "ms": 3, "color": f"C{index}"}
-        by_bytes.semilogx([s * run["link_bytes"] / 1e6 for s in steps], losses, label=name, **style)
+        by_bytes.semilogx(
+            [s * each["link_bytes"] / 1e6 for s in steps], losses, label=name, **style
+        )
         for axes, column in zip(by_time, columns, strict=True):
             if name in column:
                 axes.semilogx([s * column[name]["step_seconds"] for s in steps], losses, **style)

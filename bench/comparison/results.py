@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from comparison.launch import Setting
-from comparison.parts import PARTS, UNLIMITED, Part
+from comparison.parts import PARTS, Part
 
 Row = dict[str, Any]
 
@@ -74,12 +74,31 @@ class Results:
         return found
 
     def recipes(self, task: str) -> list[Row]:
-        """Each way of training, with its steps and all that it put on the links."""
+        """Each way of training for some number of steps, with its runs by seed, and their medians.
+
+        `dense_loss` is that of the first recipe, over the same seeds.
+        """
+        runs: dict[tuple[str, int], dict[int, Row]] = {}
+        for _, row in self.rows(f"learn-{task}"):
+            for run in row["contenders"]:
+                recipe = without_bucket(run["name"]), row["steps"]
+                runs.setdefault(recipe, {}).setdefault(row["seed"], run)
+        dense = next(iter(runs.values()), {})
+
+        def median_loss(by_seed: dict[int, Row], seeds: set[int]) -> float:
+            return float(statistics.median(by_seed[seed]["curve"][-1][1] for seed in seeds))
+
         return [
-            each | {"steps": row["steps"], "total_bytes": each["link_bytes"] * row["steps"]}
-            for setting, row in self.rows(f"learn-{task}")
-            for each in row["contenders"]
-            if setting == UNLIMITED
+            {
+                "name": name,
+                "steps": steps,
+                "runs": [by_seed[seed] for seed in sorted(seeds)],
+                "loss": median_loss(by_seed, seeds),
+                "dense_loss": median_loss(dense, seeds),
+                "link_bytes": statistics.median(by_seed[seed]["link_bytes"] for seed in seeds),
+            }
+            for (name, steps), by_seed in runs.items()
+            if (seeds := by_seed.keys() & dense.keys())
         ]
 
     def finishers(self, setting: Setting) -> dict[str, Row]:
@@ -95,11 +114,10 @@ class Results:
             if where == setting
         }
         times |= raced
-        recipes = self.recipes("gpt")
         found: dict[str, Row] = {}
-        for each in sorted(recipes, key=lambda each: each["steps"]):
-            name = without_bucket(each["name"])
-            if name in times and each["loss"] <= 1.01 * recipes[0]["loss"]:
+        for each in sorted(self.recipes("gpt"), key=lambda each: each["steps"]):
+            name = each["name"]
+            if name in times and each["loss"] <= 1.01 * each["dense_loss"]:
                 timing = {"step_seconds": times[name], "is_whole_run": name in raced}
                 found.setdefault(name, each | timing)
         return found

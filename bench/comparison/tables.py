@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from comparison.launch import Setting
 from comparison.parts import FAST, GPT_SETTINGS, PROFILES, SLOW
-from comparison.results import Figure, Results, Row, read, seconds_of, speedup, without_bucket
+from comparison.results import Figure, Results, Row, read, seconds_of, speedup
 
 ABSENT = "-"
 
@@ -123,20 +123,23 @@ def recipes(results: Results, task: str, is_pretrained: bool = False) -> str:
     """The first recipe is the measure of the others."""
     found = results.recipes(task)
 
+    def total_bytes(each: Row) -> float:
+        return float(each["steps"] * each["link_bytes"])
+
     def quality(each: Row) -> str:
-        start, dense = each["runs"][0]["curve"][0][1], found[0]["loss"]
+        start, dense = each["runs"][0]["curve"][0][1], each["dense_loss"]
         if is_pretrained:
             return f"{(start - each['loss']) / (start - dense):.1%}"
         return f"{each['loss'] / dense - 1:+.1%}"
 
     lines = [
         [
-            without_bucket(each["name"]),
+            each["name"],
             f"{each['steps']:,}",
             ", ".join(f"{run['curve'][-1][1]:.3f}" for run in each["runs"]),
             quality(each),
             three_digits(each["link_bytes"] / 1e3),
-            f"{found[0]['total_bytes'] / each['total_bytes']:.1f}x",
+            f"{total_bytes(found[0]) / total_bytes(each):.1f}x",
         ]
         for each in found
     ]

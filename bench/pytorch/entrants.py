@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 from contest import hosts
+from rounds import Rounds
 from torch import nn
 from torch._C._distributed_c10d import TCPStore
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -123,18 +124,27 @@ def gradwire(codec: str = "none", *, overlap: bool = False, clips: bool = True) 
     return Entrant(name, distribute, share, 1, overlap, lambda each, _: each.finish_updates())
 
 
-def local_steps(steps: int, delay: int, codec: str) -> Entrant:
+def local_steps(rounds: Rounds, codec: str) -> Entrant:
     def distribute(
         model: nn.Module, optimizer: Optimizer, max_norm: float | None
     ) -> tuple[nn.Module, Optimizer]:
         return model, hvd.LocalStepOptimizer(
-            optimizer, model, steps, codec, delay_steps=delay, max_grad_norm=max_norm
+            optimizer,
+            model,
+            rounds.steps,
+            codec,
+            outer_lr=rounds.outer_rate,
+            outer_momentum=rounds.outer_momentum,
+            delay_steps=rounds.delay,
+            max_grad_norm=max_norm,
         )
 
-    name = f"gradwire, {steps} local steps" + f", delay {delay}" * (delay > 0) + f", {codec}"
-    return Entrant(
-        name, distribute, 0, 1, delay > 0, lambda each, end: end and each.synchronize(), steps
-    )
+    def finish(optimizer: Any, is_end: bool) -> None:
+        if is_end:
+            optimizer.synchronize()
+
+    name = f"gradwire, {codec}, {rounds}"
+    return Entrant(name, distribute, 0, 1, rounds.delay > 0, finish, rounds.steps)
 
 
 def _in_rounds(name: str, steps: int, start: Callable[[nn.Module, Optimizer], object]) -> Entrant:
@@ -169,11 +179,11 @@ def torchft_local_sgd(steps: int) -> Entrant:
     return _in_rounds(f"torchft LocalSGD, {steps} steps", steps, start)
 
 
-def torchft_diloco(steps: int, delay: int) -> Entrant:
+def torchft_diloco(rounds: Rounds) -> Entrant:
     from torchft_peers import start_diloco
 
-    start = functools.partial(start_diloco, steps=steps, delay=delay)
-    return _in_rounds(f"torchft DiLoCo, {steps} steps, delay {delay}", steps, start)
+    start = functools.partial(start_diloco, rounds=rounds)
+    return _in_rounds(f"torchft DiLoCo, {rounds}", rounds.steps, start)
 
 
 def alone() -> Entrant:
@@ -181,18 +191,18 @@ def alone() -> Entrant:
 
 
 def parse(text: str) -> Entrant:
-    """ddp:MIB, fp16:MIB, powersgd:RANK, postlocal:STEPS, localsgd:STEPS, diloco:STEPS:DELAY, alone,
-    gradwire[:CODEC], overlap[:CODEC], unclipped or local:STEPS:DELAY:CODEC."""
+    """ddp:MIB, fp16:MIB, powersgd:RANK, postlocal:STEPS, localsgd:STEPS, diloco:ROUNDS, alone,
+    gradwire[:CODEC], overlap[:CODEC], unclipped or local:ROUNDS:CODEC, where ROUNDS is
+    STEPS[,DELAY[,OUTER_RATE[,OUTER_MOMENTUM]]]."""
     kind, _, argument = text.partition(":")
     if kind in ("gradwire", "overlap"):
         gw.parse_compression(None if argument in ("", "auto") else argument)
         return gradwire(argument or "none", overlap=kind == "overlap")
     if kind == "local":
-        steps, delay, codec = argument.split(":", 2)
-        return local_steps(int(steps), int(delay), codec)
+        rounds, codec = argument.split(":", 1)
+        return local_steps(Rounds.parse(rounds), codec)
     if kind == "diloco":
-        steps, delay = argument.split(":")
-        return torchft_diloco(int(steps), int(delay))
+        return torchft_diloco(Rounds.parse(argument))
     numbered = {
         "ddp": ddp,
         "fp16": ddp_fp16,

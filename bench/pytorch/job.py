@@ -73,7 +73,11 @@ def parse_arguments() -> argparse.Namespace:
     sub = command("learn", "a language model's loss after so many steps", None, 0)
     sub.add_argument("task", choices=["gpt", "distilgpt2"])
     sub.add_argument("--steps", type=positive, default=1000)
-    sub.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    sub.add_argument("--seed", type=int, default=0)
+    sub = command("trainers", "a step through each plugin, and through the stock trainer", 2, 3)
+    sub.add_argument(
+        "names", nargs="+", choices=["accelerate", "transformers", "lightning", "finetune"]
+    )
     sub = command("embedding", "a step on a large embedding", 15, 10)
     sub.add_argument("--rows", type=positive, default=10**6)
     return parser.parse_args()
@@ -103,8 +107,14 @@ def measure(options: argparse.Namespace, twin: Twin | None) -> Iterator[Row]:
         import language
 
         lesson = getattr(language, options.task)()
-        row = language.measure(lesson, options.entrants, options.steps, options.seeds)
+        row = language.measure(lesson, options.entrants, options.steps, options.seed)
         yield {"work": f"learn-{options.task}"} | row
+    elif options.command == "trainers":
+        import trainers
+
+        yield {"work": "trainers"} | trainers.measure(
+            options.names, options.rounds, options.samples
+        )
     else:
         import embedding
 

@@ -1,6 +1,5 @@
 """What sending less costs a language model under AdamW: held-out loss against steps and bytes."""
 
-import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -90,10 +89,10 @@ def _train(task: Task, entrant: Entrant, steps: int, seed: int) -> Row:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: task.rate(step, steps))
     draws = torch.randint(len(task.passages), (steps, gw.size(), task.batch))[:, gw.rank()]
     curve = [(0, train_gpt.held_out_loss(model, task.held_out))]
-    seconds, link_bytes, own_bytes, taken = 0.0, 0, 0, 0
+    seconds, link_bytes, taken = 0.0, 0, 0
     for stretch in torch.tensor_split(draws, POINTS):
         gw.barrier()
-        start = time.perf_counter(), sent_bytes(), gw.stats()["bytes_sent"]
+        start = time.perf_counter(), sent_bytes()
         for batch in stretch:
             optimizer.zero_grad()
             wrapped(task.passages[batch]).backward()
@@ -105,32 +104,18 @@ def _train(task: Task, entrant: Entrant, steps: int, seed: int) -> Row:
         gw.barrier()
         seconds += time.perf_counter() - start[0]
         link_bytes += sent_bytes() - start[1]
-        own_bytes += gw.stats()["bytes_sent"] - start[2]
         curve.append((taken, train_gpt.held_out_loss(model, task.held_out)))
+    if gw.rank() == 0:
+        print(f"{entrant.name}: {', '.join(f'{loss:.4f}' for _, loss in curve)}", flush=True)
     return {
+        "name": entrant.name,
         "curve": curve,
-        "step_seconds": seconds / steps,
+        "seconds": [seconds / steps],
         "link_bytes": sum_over_hosts(link_bytes) / steps,
-        "sent_bytes": int(gw.allreduce(torch.tensor(own_bytes))) / steps,
     }
 
 
-def measure(task: Task, entrants: Sequence[Entrant], steps: int, seeds: Sequence[int]) -> Row:
-    """Each entrant trains from each seed's weights, on that seed's batches."""
-    results = []
-    for entrant in entrants:
-        runs = [_train(task, entrant, steps, seed) for seed in seeds]
-        losses = [run["curve"][-1][1] for run in runs]
-        results.append(
-            {
-                "name": entrant.name,
-                "seconds": [run["step_seconds"] for run in runs],
-                "link_bytes": statistics.median(run["link_bytes"] for run in runs),
-                "loss": statistics.median(losses),
-                "runs": runs,
-            }
-        )
-        if gw.rank() == 0:
-            ends = ", ".join(f"{loss:.4f}" for loss in losses)
-            print(f"{entrant.name}: from {runs[0]['curve'][0][1]:.4f} to {ends}", flush=True)
-    return {"steps": steps, "seeds": list(seeds), "contenders": results}
+def measure(task: Task, entrants: Sequence[Entrant], steps: int, seed: int) -> Row:
+    """All start from the same weights and see the same batches."""
+    runs = [_train(task, entrant, steps, seed) for entrant in entrants]
+    return {"steps": steps, "seed": seed, "contenders": runs}

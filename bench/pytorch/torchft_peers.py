@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from contest import hosts
+from rounds import Rounds
 from torch import nn, optim
 from torch._C._distributed_c10d import TCPStore
 from torchft import Manager, ProcessGroupGloo
@@ -17,6 +18,7 @@ import gradwire.torch as hvd
 TIMEOUT = timedelta(seconds=120)
 #: The share of its own weights that a rank keeps when a delayed average arrives.
 OWN_SHARE = 0.5
+MOST_FRAGMENTS = 4
 #: Servers and stores, which stop when they are collected.
 _running: list[object] = []
 
@@ -54,16 +56,29 @@ def start_local_sgd(model: nn.Module, optimizer: optim.Optimizer, steps: int) ->
     LocalSGD(_manager(), model, optimizer, steps).__enter__()
 
 
-def start_diloco(model: nn.Module, optimizer: optim.Optimizer, steps: int, delay: int) -> None:
-    """The outer step is the plain average: on the GPT, momentum there ends at a higher loss."""
+def _fragments(model: nn.Module, rounds: Rounds) -> list[nn.ParameterList]:
+    """Streaming DiLoCo's, of about equal size. torchft has one of them in flight at a time."""
+    fitting = [n for n in range(2, MOST_FRAGMENTS + 1) if rounds.steps % n == 0]
+    count = max((n for n in fitting if 0 < rounds.delay < rounds.steps // n), default=1)
+    groups: list[list[nn.Parameter]] = [[] for _ in range(count)]
+    for parameter in sorted(model.parameters(), key=lambda each: -each.numel()):
+        min(groups, key=lambda group: sum(each.numel() for each in group)).append(parameter)
+    return [nn.ParameterList(group) for group in groups]
+
+
+def start_diloco(model: nn.Module, optimizer: optim.Optimizer, rounds: Rounds) -> None:
+    fragments, momentum = _fragments(model, rounds), rounds.outer_momentum
     DiLoCo(
         _manager(),
-        [model],
+        fragments,
         optimizer,
-        optim.SGD(model.parameters(), lr=1),
-        steps,
+        [
+            optim.SGD(each.parameters(), rounds.outer_rate, momentum, nesterov=momentum > 0)
+            for each in fragments
+        ],
+        rounds.steps,
         pin_memory=False,
         use_bucketization=True,
-        fragment_sync_delay=delay,
-        fragment_update_alpha=OWN_SHARE if delay else 0,
+        fragment_sync_delay=rounds.delay,
+        fragment_update_alpha=OWN_SHARE if rounds.delay else 0,
     ).__enter__()

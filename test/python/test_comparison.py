@@ -93,7 +93,7 @@ def test_every_kind_of_job_reports_each_contender(tmp_path):
         "allreduce 4K --rounds 2": 3,
         "step cnn --rounds 1 --with ddp:1 fp16:1 powersgd:1 gradwire overlap:topk:0.01 alone": 6,
         "step clipped-replay-gpt2 --rounds 1 --samples 1 --with ddp:25 overlap unclipped": 3,
-        "learn gpt --steps 5 --seeds 0 --with overlap:int4 local:2:1:int2 postlocal:2": 3,
+        "learn gpt --steps 5 --with overlap:int4 local:2,1:int2 postlocal:2": 3,
         "converge cnn --goal 0.3 --with gradwire:fp16": 1,
         "embedding --rows 5000 --rounds 1": 2,
     }
