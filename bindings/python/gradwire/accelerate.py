@@ -78,7 +78,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 f"Accelerate was set up for {self.num_processes} of the job's {gw.size()} ranks: "
                 "make gradwire's Accelerator before any other, and before any PartialState"
             )
-        self._ours = Optimizers(Options(compression, overlap, local_steps))
+        self._ours = Optimizers(
+            Options(compression, overlap, local_steps),
+            shares_buffers=self.ddp_handler is None
+            or self.ddp_handler.broadcast_buffers is not False,
+        )
         self._prepared: list[AcceleratedOptimizer] = []
         self._is_preparing = False
 
@@ -93,9 +97,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Any:
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)  # no DDP
         if not evaluation_mode:
-            self._ours.add_model(model)
-            self._wrap_optimizers()
+            self.register_model(model)
         return prepared
+
+    def register_model(self, model: nn.Module) -> None:
+        """Collective. The part of prepare_model() that takes DDP's place."""
+        self._ours.add_model(model)
+        self._wrap_optimizers()
 
     def prepare_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(*args, **kwargs)
@@ -113,7 +121,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 AcceleratedOptimizer.__init__(each, ours, False, self.scaler)
 
     def free_memory(self, *objects: Any) -> Any:
-        self._ours, self._prepared = Optimizers(self._ours.options), []
+        self._ours.models, self._ours.wrapped, self._prepared = [], [], []
         return super().free_memory(*objects)
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -124,10 +132,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Any:
         """Returns the norm. Where it can, it leaves the multiplication to the optimizer's step."""
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        norm = self._ours.clip_in_step(listed, max_norm, self.scaler) if norm_type == 2 else None
-        if norm is not None:
-            return norm
-        self._ours.average_unowned(listed)
+        if self.sync_gradients:  # or they are still this rank's own, as under DDP
+            norm = self._ours.clip_in_step(listed, max_norm) if norm_type == 2 else None
+            if norm is not None:
+                return norm
+            self._ours.average_unowned(listed)
         return super().clip_grad_norm_(listed, max_norm, norm_type)
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -137,7 +146,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def synchronize(self) -> None:
         """Collective. Afterwards all ranks hold one model, also under local steps."""
-        self._ours.synchronize()
+        self._ours.synchronize(buffers=True)
 
     def wait_for_everyone(self) -> None:
         """Scripts call this before they save a model, so it synchronizes too."""
@@ -145,16 +154,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().wait_for_everyone()
 
     def end_training(self) -> None:
-        self.synchronize()
+        self._ours.synchronize(buffers=False)
         super().end_training()
 
     @contextlib.contextmanager
     def checkpointing(self, *, saves: bool) -> Iterator[None]:
-        """Collective. In this block the optimizers of a rank that `saves` give all ranks' state."""
-        self.synchronize()
+        """In this block the optimizers of a rank that `saves` give all ranks' state.
+
+        It is collective if the ranks' states differ.
+        """
         with contextlib.ExitStack() as stack:
             for each in self._prepared:
-                if isinstance(each.optimizer, Ours):
+                if isinstance(each.optimizer, Ours) and each.optimizer.has_own_share:
                     state = whole_state_dict(each.optimizer, saves=saves)
                     stack.enter_context(mock.patch.object(each, "state_dict", state.copy))
             yield
@@ -164,3 +175,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         saves = self.is_local_main_process if on_each_host else self.is_main_process
         with self.checkpointing(saves=saves):
             return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        """By way of the host's memory, since a GPU has no room for all ranks' state."""
+        return super().load_state(*args, **{"map_location": "cpu", **kwargs})

@@ -11,11 +11,11 @@ with importing("lightning"):
     import lightning
     import torch
     from lightning.fabric.plugins import ClusterEnvironment
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
     from lightning.pytorch.core.optimizer import LightningOptimizer
     from lightning.pytorch.strategies import DDPStrategy
     from lightning.pytorch.utilities import GradClipAlgorithmType
     from lightning.pytorch.utilities.model_helpers import is_overridden
-    from torch.amp import GradScaler
     from torch.optim import Optimizer
 
     from gradwire.torch.ops.compression import CompressionChoice
@@ -48,6 +48,18 @@ class _Job(ClusterEnvironment):
         pass
 
 
+class _Synchronizing(lightning.Callback):
+    """A strategy's own hooks would come after those of the script, which may save the model."""
+
+    def __init__(self, optimizers: Optimizers) -> None:
+        self._optimizers = optimizers
+
+    def on_validation_start(self, *_: object) -> None:
+        self._optimizers.synchronize(buffers=True)
+
+    on_train_end = on_validation_start
+
+
 class GradwireStrategy(DDPStrategy):
     """Collective. Data parallelism in which the optimizers average the gradients, with no DDP.
 
@@ -68,6 +80,7 @@ class GradwireStrategy(DDPStrategy):
         join_the_job(needs_group=True)
         super().__init__(cluster_environment=_Job())
         self._ours = Optimizers(Options(compression, overlap, local_steps))
+        self._callback = _Synchronizing(self._ours)
 
     @property
     def root_device(self) -> torch.device:
@@ -91,24 +104,27 @@ class GradwireStrategy(DDPStrategy):
 
     def setup_optimizers(self, trainer: lightning.Trainer) -> None:
         super().setup_optimizers(trainer)
+        callbacks: list[lightning.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        saves_alone = any(isinstance(each, OnExceptionCheckpoint) for each in callbacks)
+        if saves_alone and self._ours.options.are_lossy:
+            raise gw.InvalidArgument(
+                "under a codec or local steps the ranks save together: drop OnExceptionCheckpoint"
+            )
+        if self._callback not in callbacks:
+            callbacks.insert(0, self._callback)
         module = trainer.lightning_module
         may_clip = (
             bool(trainer.gradient_clip_val)
             or not module.automatic_optimization
             or is_overridden("configure_gradient_clipping", module)
         )
+        scaler = getattr(self.precision_plugin, "scaler", None)
         # A module with no optimizer gets a stand-in with no parameters.
         self.optimizers = [
-            self._ours.add_optimizer(each, self._scaler, may_clip=may_clip)
-            if each.param_groups
-            else each
+            self._ours.add_optimizer(each, scaler, may_clip=may_clip) if each.param_groups else each
             for each in self.optimizers
         ]
         vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
-
-    @property
-    def _scaler(self) -> GradScaler | None:
-        return getattr(self.precision_plugin, "scaler", None)
 
     def _clip_gradients(
         self,
@@ -118,7 +134,7 @@ class GradwireStrategy(DDPStrategy):
     ) -> None:
         is_by_norm = clip_val > 0 and gradient_clip_algorithm == GradClipAlgorithmType.NORM
         parameters, precision = list(parameters_of(optimizer)), self.precision_plugin
-        if not is_by_norm or self._ours.clip_in_step(parameters, clip_val, self._scaler) is None:
+        if not is_by_norm or self._ours.clip_in_step(parameters, clip_val) is None:
             type(precision).clip_gradients(precision, optimizer, clip_val, gradient_clip_algorithm)
 
     @contextlib.contextmanager
@@ -127,23 +143,18 @@ class GradwireStrategy(DDPStrategy):
         with self._ours.no_sync(self.model):
             yield
 
-    def on_validation_start(self) -> None:
-        self._ours.synchronize()
-
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._ours.synchronize()
+        self._ours.synchronize(buffers=False)
         return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         real = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-        if isinstance(real, Ours):
+        if isinstance(real, Ours) and real.has_own_share:
+            getattr(real, "consolidate_state_dict", lambda: None)()  # a sharded optimizer's
             return whole_state_dict(real, saves=self.is_global_zero)
         return super().optimizer_state(optimizer)
 
-    def on_train_end(self) -> None:
-        self._ours.synchronize()
-
     def teardown(self) -> None:
         vars(self.precision_plugin).pop("clip_gradients", None)
-        self._ours = Optimizers(self._ours.options)
+        self._ours.models, self._ours.wrapped = [], []
         super().teardown()

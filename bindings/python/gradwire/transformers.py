@@ -10,11 +10,13 @@ from gradwire._extras import importing
 
 with importing("transformers"):
     import accelerate  # noqa: F401  (or gradwire.accelerate would name its own extra)
+    import torch
     import transformers
     from transformers.training_args import OptimizerNames
 
     from gradwire.accelerate import Accelerator, refuse, start
     from gradwire.torch.ops.compression import CompressionChoice
+    from gradwire.torch.trainers.optimizers import Options
 
 __all__ = ["Trainer"]
 
@@ -62,9 +64,7 @@ class Trainer(transformers.Trainer):
         local_steps: int | None = None,
         **kwargs: Any,
     ) -> None:
-        self._make_accelerator = functools.partial(
-            Accelerator, compression=compression, overlap=overlap, local_steps=local_steps
-        )
+        self._options = Options(compression, overlap, local_steps)
         super().__init__(*args, **kwargs)
         # First, since the script's own callbacks may save the model.
         self.callback_handler.callbacks.insert(0, _Synchronizing(self.accelerator))
@@ -78,8 +78,18 @@ class Trainer(transformers.Trainer):
             )
         if "layerwise" in (name := OptimizerNames(self.args.optim).value) or "lomo" in name:
             refuse(f"optim='{name}', which steps inside the backward pass")
-        with mock.patch("transformers.trainer.Accelerator", self._make_accelerator):
+        if self._options.are_lossy and getattr(self.args, "enable_jit_checkpoint", False):
+            refuse("enable_jit_checkpoint under a codec or local steps, whose ranks save together")
+        ours = functools.partial(Accelerator, **vars(self._options))
+        with mock.patch("transformers.trainer.Accelerator", ours):
             super().create_accelerator_and_postprocess()
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        # A model that an earlier run has compiled is not prepared again.
+        assert self.model is not None
+        if self.model_wrapped is not self.model:
+            self.accelerator.register_model(self.model)
+        return super().create_optimizer(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.synchronize()
@@ -90,3 +100,13 @@ class Trainer(transformers.Trainer):
         saves = self.args.should_save and not self.args.save_only_model
         with self.accelerator.checkpointing(saves=saves):
             super()._save_checkpoint(*args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        """By way of the host's memory, since a GPU has no room for all ranks' state."""
+        load = torch.load
+
+        def load_on_host(file: Any, **options: Any) -> Any:
+            return load(file, **{**options, "map_location": "cpu"})
+
+        with mock.patch("torch.load", load_on_host):
+            super()._load_optimizer_and_scheduler(*args, **kwargs)

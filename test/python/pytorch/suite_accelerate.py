@@ -78,6 +78,58 @@ def test_a_gradient_that_no_optimizer_uses_counts_in_the_norm_as_its_average():
     assert accelerator.clip_grad_norm_(model.parameters(), 9) == pytest.approx(2**0.5 * mean)
 
 
+@pytest.mark.parametrize("options", [{}, {"overlap": False}, {"local_steps": 2}], ids=str)
+@pytest.mark.parametrize("second", ["another model", "the same"])
+def test_a_clip_holds_through_a_further_pass(options, second):
+    accelerator = Accelerator(**options)
+    models = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
+    *models, first, other = accelerator.prepare(
+        *models, *(torch.optim.SGD(each.parameters(), 1) for each in models)
+    )
+    before = models[0].weight.item()
+    accelerator.backward(8 * models[0](torch.ones(1)).sum())
+    accelerator.clip_grad_norm_(models[0].parameters(), 0.5)
+    accelerator.backward(models[second == "another model"](torch.ones(1)).sum())
+    first.step()
+    other.step()
+    assert before - models[0].weight.item() == pytest.approx(0.5 + (second == "the same"), 1e-4)
+
+
+def test_a_later_optimizer_takes_the_place_of_the_first_in_clipping():
+    run = Run(compression="int4").train(end=1)
+    run.optimizers = [run.accelerator.prepare(toy.adamw(run.model.parameters()))]
+    before = run.witness.overlaps
+    assert run.train(1, 4).witness.overlaps >= before + 2
+
+
+def test_with_no_codec_the_main_rank_may_save_alone(shared_folder):
+    run = Run().train(end=1)
+    if run.accelerator.is_main_process:
+        run.accelerator.save_state(shared_folder)
+    gw.barrier()
+    resumed = Run()
+    resumed.accelerator.load_state(shared_folder)
+    toy.assert_same_bits_everywhere(resumed.model, run.model)
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_buffers_become_the_first_ranks_unless_that_is_turned_off(shares):
+    handler = DistributedDataParallelKwargs(broadcast_buffers=shares)
+    accelerator = Accelerator(kwargs_handlers=[handler])
+    model = accelerator.prepare(torch.nn.BatchNorm1d(1))
+    model.running_mean.fill_(gw.rank())
+    accelerator.synchronize()
+    assert model.running_mean.item() == (0 if shares else gw.rank())
+
+
+def test_the_optimizer_from_before_prepare_is_stopped():
+    model = torch.nn.Linear(1, 1)
+    plain = torch.optim.SGD(model.parameters(), 0.1)
+    _prepared = Accelerator(local_steps=2).prepare(model, plain)
+    with pytest.raises(gw.StateError, match="step the one that the trainer has prepared"):
+        plain.step()
+
+
 def test_all_passes_but_the_last_send_nothing():
     run = Run(overlap=False).train(end=1)
     before = gw.stats()["bytes_sent"]

@@ -56,6 +56,12 @@ def trainer(**settings):
     return lightning.Trainer(**quiet | usual | settings)
 
 
+def loss_scaling():
+    precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    precision.autocast_context_manager = lambda: torch.autocast("cpu", enabled=False)
+    return precision
+
+
 def loader(count=None):
     return DataLoader(toy.passages(count), toy.BATCH)
 
@@ -66,9 +72,7 @@ def test_it_equals_one_process_and_clipping_keeps_the_overlap(way):
     if way == "manual":
         settings = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
     if way == "scaler":
-        precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
-        precision.autocast_context_manager = lambda: torch.autocast("cpu", enabled=False)
-        settings = {"plugins": [precision]}
+        settings = {"plugins": [loss_scaling()]}
     witness = toy.Witness(module.llama)
     fitter = trainer(strategy=GradwireStrategy(overlap=way != "no overlap"), **settings)
     fitter.fit(module, loader())
@@ -97,6 +101,9 @@ def test_a_resumed_run_has_the_same_bits(shared_folder, options):
 
 def test_logged_values_are_averaged_and_all_ranks_stop_early_with_one_model():
     module = Module()
+    module.on_validation_start = lambda: toy.assert_same_bits_everywhere(
+        module.llama, hvd.broadcast_object(module.llama)
+    )
     fitter = trainer(
         strategy=GradwireStrategy(local_steps=4),
         max_epochs=9,
@@ -106,6 +113,16 @@ def test_logged_values_are_averaged_and_all_ranks_stop_early_with_one_model():
     assert fitter.current_epoch == 2
     assert fitter.validate(module, loader(6), verbose=False) == [{"rank": (gw.size() - 1) / 2}]
     toy.assert_same_bits_everywhere(module.llama, hvd.broadcast_object(module.llama))
+
+
+def test_under_local_steps_a_hook_sees_unscaled_gradients():
+    module, largest = Module(), []
+    module.on_before_optimizer_step = lambda _: largest.append(
+        module.llama.lm_head.weight.grad.abs().max()
+    )
+    strategy = GradwireStrategy(local_steps=2)
+    trainer(strategy=strategy, plugins=[loss_scaling()]).fit(module, loader())
+    assert len(largest) == toy.STEPS and 0 < max(largest) < 10
 
 
 def test_the_stock_trainer_stops_with_the_cure():

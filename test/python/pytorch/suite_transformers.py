@@ -28,6 +28,16 @@ def arguments(path, **changes):
     return transformers.TrainingArguments(str(path), **settings | changes)
 
 
+class Sum(torch.nn.Linear):
+    """Quick to compile."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, input_ids, labels):
+        return {"loss": (super().forward(input_ids.float().unsqueeze(-1)) - 1).square().mean()}
+
+
 def with_lora(model):
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=64, task_type="CAUSAL_LM"))
@@ -79,6 +89,14 @@ def test_local_steps_end_in_one_model_and_can_train_again(shared_folder):
     first, second = (trainer.train().training_loss for _ in range(2))
     assert second < first
     toy.assert_same_bits_everywhere(trainer.model, hvd.broadcast_object(trainer.model))
+
+
+def test_a_model_that_evaluation_has_compiled_still_trains_together(shared_folder):
+    settings, data = arguments(shared_folder, torch_compile_backend="eager"), toy.passages()
+    trainer = Trainer(Sum(), settings, train_dataset=data, eval_dataset=data, local_steps=4)
+    trainer.evaluate()
+    trainer.train()
+    assert len(set(hvd.allgather_object(trainer.model.weight.item()))) == 1
 
 
 def test_evaluation_counts_each_sample_once_and_can_stop_early(shared_folder):

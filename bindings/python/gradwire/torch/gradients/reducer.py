@@ -66,6 +66,8 @@ class Reducer(hooks.Owner):
 
         #: Called when this rank joins.
         self.on_join: Callable[[], None] = lambda: None
+        #: An edit of the reduced gradients that has been left to the step, if that comes first.
+        self.before_next_pass: Callable[[], None] | None = None
 
         self._changed_slots, self._clipping = changed_slots, clipping
         self._has_advised_on_clipping = False
@@ -164,6 +166,9 @@ class Reducer(hooks.Owner):
         self._before_pass, self._sends_early, self._was_reduced_in_pass = None, False, False
         if not gw.is_initialized():
             return
+        if edit := self.before_next_pass:
+            self.before_next_pass = None
+            edit()
         self.refresh()
         if not self._buckets:
             return

@@ -35,6 +35,8 @@ _STEPPERS: dict[tuple[str, str], tuple[str, Callable[[Any], int]]] = {
 _seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 #: Models that a plugin has taken in DDP's place, so that only gradwire's optimizers average them.
 without_ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+#: The plain optimizers in whose place a plugin has put gradwire's.
+replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 @functools.cache
@@ -46,20 +48,25 @@ def watch_steps() -> None:
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling() or optimizer in _seen or not gw.is_initialized():
         return
-    trained = [each for each in parameters_of(optimizer) if each.requires_grad]
-    if gw.size() > 1 and not (isinstance(optimizer, Wrapper) or any(map(hooks.owner_of, trained))):
-        _require_company(optimizer, set(map(id, trained)))
+    if gw.size() > 1 and not isinstance(optimizer, Wrapper):
+        _require_company(optimizer)
     _seen.add(optimizer)
 
 
-def _require_company(optimizer: Optimizer, trained: set[int]) -> None:
-    if any(id(each) in trained for model in without_ddp for each in model.parameters()):
+def _require_company(optimizer: Optimizer) -> None:
+    trained = [each for each in parameters_of(optimizer) if each.requires_grad]
+    if optimizer not in replaced and any(map(hooks.owner_of, trained)):
+        return
+    unaveraged = {id(each) for model in without_ddp for each in model.parameters()}
+    if optimizer in replaced or not unaveraged.isdisjoint(map(id, trained)):
         raise gw.StateError(
             f"this {type(optimizer).__name__} would train each rank alone, as gradwire averages "
             "gradients through the optimizer: step the one that the trainer has prepared"
         )
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
+        if not frame.f_code.co_name.endswith("step"):
+            continue  # to read a frame's variables is to keep their values alive
         for (module, name), (cure, count_ranks) in _STEPPERS.items():
             caller, kind = frame.f_locals.get("self"), getattr(sys.modules.get(module), name, ())
             if isinstance(caller, kind) and count_ranks(caller) == 1:

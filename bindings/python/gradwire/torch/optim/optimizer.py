@@ -53,6 +53,10 @@ class Distributed(Wrapper[Stepper]):
         """The last step's L2 norm of the averaged gradient, before max_grad_norm clipped it."""
         return limit.grad_norm(self._gradwire.helper.reducer.rules.limit)
 
+    def coming_clip(self) -> limit.Clip | None:
+        """Collective. What max_grad_norm will do in the next step, for a plugin to tighten."""
+        return self._gradwire.helper.coming_clip(self._real)
+
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
         """Collective. Updates the weights from the reduced gradients."""
         real = self._real
@@ -76,6 +80,10 @@ class Distributed(Wrapper[Stepper]):
         """Collective. The first rank's has every rank's residuals apart, not summed."""
         state, residuals = self._own_state_dict(), self._residuals
         return self._with(state, residuals.gather_state_dict()) if residuals else state
+
+    @property
+    def has_own_share(self) -> bool:
+        return bool(self._residuals)
 
     def own_share(self) -> dict[str, Any]:
         """What only this rank has."""

@@ -1,6 +1,7 @@
 """The step of a DistributedOptimizer: it has the gradients reduced, and updates now or later."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,7 +40,7 @@ class Stepper:
         self._clipped: Reduction | None = None
         self._deferred: DeferredStep | None = None
         self._unscale: tuple[Reduction, Tensor] | None = None
-        self._has_just_deferred = False
+        self._has_just_deferred = self._is_promised = False
         if model is not None and not updates_separately(wrapped):
             warnings.warn(
                 f"{type(wrapped).__name__} will update in step(), with no overlap. If it treats "
@@ -190,14 +191,21 @@ class Stepper:
     def describe(self) -> str:
         return f"the {type(self.wrapped).__name__} of '{self._slots.first_name()}'"
 
-    def coming_clip(self, scaler: GradScaler | None) -> Clip | None:
-        """Collective. What the limit will do in the next step. It waits only for the norm."""
+    def coming_clip(self, optimizer: Optimizer) -> Clip | None:
+        """It waits only for the norm. The step applies the clip, or else the next backward pass."""
         self.finish_updates()
         self._reduce_for_step()
-        return self._find_clip(scaler)
+        if self.reducer.reduction is None or (clip := self._find_clip(None)) is None:
+            return None
+        self._is_promised = True
+        if not clip.skips_step:  # or the scaler must still find the infinity
+            self.reducer.before_next_pass = functools.partial(clip.apply, parameters_of(optimizer))
+        return clip
 
     def _find_clip(self, scaler: GradScaler | None) -> Clip | None:
         rules = self.reducer.rules
+        if self._is_promised and self._clipped is self.reducer.reduction:
+            return self._clip
         if rules.limit is not None:
             if self._clipped is not self.reducer.reduction:  # a scaler has skipped that step
                 self._end_turn()
@@ -206,7 +214,8 @@ class Stepper:
         return self._clip
 
     def _end_turn(self) -> None:
-        self._clip = self._clipped = None
+        self._clip = self._clipped = self.reducer.before_next_pass = None
+        self._is_promised = False
         if (limit := self.reducer.rules.limit) is not None:
             limit.end_turn(self)
 

@@ -3,20 +3,12 @@
 import functools
 import weakref
 from dataclasses import dataclass
-from typing import Any, Generic, NoReturn, Protocol, TypeVar, cast
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 from typing_extensions import Self
 
-from gradwire.torch.gradients.limit import Clip
-
-
-class _Clipping(Protocol):
-    def coming_clip(self, scaler: GradScaler | None) -> Clip | None: ...
-
-
-_Helper = TypeVar("_Helper", bound=_Clipping)
+_Helper = TypeVar("_Helper")
 _Added = TypeVar("_Added", bound="Wrapper[Any]")
 
 
@@ -36,10 +28,6 @@ class Wrapper(Optimizer, Generic[_Helper]):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("gradwire's optimizers cannot be copied or pickled: save the state_dict()")
-
-    def coming_clip(self, scaler: GradScaler | None) -> Clip | None:
-        """Collective. What max_grad_norm will do in the next step, for a trainer to tighten."""
-        return self._gradwire.helper.coming_clip(scaler)
 
     @property
     def _real(self) -> Self:

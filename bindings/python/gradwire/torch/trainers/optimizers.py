@@ -5,7 +5,6 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,17 +36,25 @@ class Options:
     overlap: bool = True
     local_steps: int | None = None
 
+    @property
+    def are_lossy(self) -> bool:
+        return self.local_steps is not None or self.compression not in (None, "none")
+
 
 class Optimizers:
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, *, shares_buffers: bool = True) -> None:
+        self.options, self.shares_buffers = options, shares_buffers
         self.models: list[nn.Module] = []
         self.wrapped: list[Ours] = []
 
     def add_model(self, model: nn.Module) -> None:
         """Collective. As under DDP, all ranks start from the first one's weights."""
+        if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+            raise gw.InvalidArgument("_ddp_params_and_buffers_to_ignore needs DDP, not gradwire")
         if model not in self.models:
-            take_first_ranks([*model.parameters(), *model.buffers()])
+            take_first_ranks(
+                [*model.parameters(), *(model.buffers() if self.shares_buffers else ())]
+            )
             self.models.append(model)
             loners.without_ddp.add(model)
 
@@ -60,34 +67,39 @@ class Optimizers:
     ) -> Ours:
         """Collective. Call after its models are added."""
         if not isinstance(optimizer, Ours):
-            optimizer = self._wrap(optimizer, scaler, math.inf if may_clip else None)
+            loners.replaced.add(optimizer)
+            optimizer = self._wrap(optimizer, scaler, may_clip=may_clip)
             _wrapped_here.add(optimizer)
         elif optimizer not in _wrapped_here and self.options != Options():
             raise gw.InvalidArgument(
                 "this optimizer is one of gradwire's already, and would ignore the plugin's "
                 "compression, overlap and local_steps: pass a plain one"
             )
-        if optimizer not in self.wrapped:
-            self.wrapped.append(optimizer)
+        held = _ids(parameters_of(optimizer))  # it supersedes any that has no others
+        self.wrapped = [*(o for o in self.wrapped if _ids(parameters_of(o)) - held), optimizer]
         return optimizer
 
-    def _wrap(self, optimizer: Optimizer, scaler: GradScaler | None, limit: float | None) -> Ours:
+    def _wrap(self, optimizer: Optimizer, scaler: GradScaler | None, *, may_clip: bool) -> Ours:
         models, options = self.models_of(optimizer), self.options
         known = _ids(each for model in models for each in model.parameters())
         if loose := [each for each in parameters_of(optimizer) if id(each) not in known]:
             take_first_ranks(loose)
             models.append(nn.ParameterList(loose))
         model = models[0] if len(models) == 1 else nn.ModuleList(models)
-        shared: dict[str, Any] = {"max_grad_norm": limit, "grad_scaler": scaler}
         if (steps := options.local_steps) is not None:
             delay = int(options.overlap and steps != 1)
             return LocalStepOptimizer(
-                optimizer, model, steps, options.compression, delay_steps=delay, **shared
+                optimizer, model, steps, options.compression, delay_steps=delay
             )
-        if options.overlap and not isinstance(optimizer, torch.optim.LBFGS):
-            shared["overlap_forward"] = model
-        named = model.named_parameters()
-        return DistributedOptimizer(optimizer, named, options.compression, **shared)
+        overlaps = options.overlap and not isinstance(optimizer, torch.optim.LBFGS)
+        return DistributedOptimizer(
+            optimizer,
+            model.named_parameters(),
+            options.compression,
+            overlap_forward=model if overlaps else None,
+            max_grad_norm=math.inf if may_clip else None,
+            grad_scaler=scaler,
+        )
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
@@ -98,19 +110,18 @@ class Optimizers:
                     stack.enter_context(each.no_sync())
             yield
 
-    def clip_in_step(
-        self, parameters: Sequence[Tensor], max_norm: float, scaler: GradScaler | None
-    ) -> Tensor | None:
+    def clip_in_step(self, parameters: Sequence[Tensor], max_norm: float) -> Tensor | None:
         """Collective. As clip_grad_norm_, but the coming steps multiply, and so keep the overlap.
 
         Gives None, and does nothing, unless the parameters are exactly those of some optimizers.
         """
         wanted = _ids(each for each in parameters if each.requires_grad)
-        chosen = {each: held for each in self.wrapped if (held := _trained(each)) & wanted}
+        reducing = [each for each in self.wrapped if isinstance(each, Distributed)]
+        chosen = {each: held for each in reducing if (held := _trained(each)) & wanted}
         held_by_them = [key for held in chosen.values() for key in held]
         if not chosen or sorted(held_by_them) != sorted(wanted):
             return None
-        clips = [clip for each in chosen if (clip := each.coming_clip(scaler)) is not None]
+        clips = [clip for each in chosen if (clip := each.coming_clip()) is not None]
         if len(clips) < len(chosen):
             return None
         norm: Tensor = torch.stack([clip.clipped_norm() for clip in clips]).square().sum().sqrt()
@@ -125,11 +136,12 @@ class Optimizers:
                 gradient = torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
                 each.grad = operations.allreduce(gw.world, gradient, None, op="average").wait()
 
-    def synchronize(self) -> None:
-        """Collective. Afterwards all ranks hold one model, with no update outstanding."""
+    def synchronize(self, *, buffers: bool) -> None:
+        """Afterwards all ranks hold one model. Collective with `buffers`, or under local steps."""
         for each in self.wrapped:
             each.synchronize() if isinstance(each, Local) else each.finish_updates()
-        take_first_ranks(each for model in self.models for each in model.buffers())
+        if buffers and self.shares_buffers:
+            take_first_ranks(each for model in self.models for each in model.buffers())
 
 
 def _ids(tensors: Iterable[Tensor]) -> set[int]:

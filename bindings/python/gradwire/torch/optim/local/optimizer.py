@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 import gradwire as gw
 from gradwire.torch.gradients import hooks, limit, loss_scale, squares
-from gradwire.torch.gradients.limit import Clip, GradNormLimit
+from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.compression import AUTO, codec_of_parameter
 from gradwire.torch.optim.local import saving
@@ -82,18 +82,14 @@ class LocalStepper:
     def describe(self) -> str:
         return f"the local {type(self.optimizer()).__name__}"
 
-    def coming_clip(self, scaler: GradScaler | None) -> Clip | None:
-        """What the limit will do in the next step."""
-        return None if self.limit is None else self.limit.clip_for(self, scaler)
-
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self._clip(optimizer)
         return loss
 
     def _clip(self, optimizer: Optimizer) -> None:
-        if (clip := self.coming_clip(loss_scale.calling_scaler())) is not None:
-            clip.apply(parameters_of(optimizer))
+        if self.limit is not None:
+            self.limit.clip_for(self, loss_scale.calling_scaler()).apply(parameters_of(optimizer))
 
 
 class Local(Wrapper[LocalStepper]):
@@ -127,6 +123,8 @@ class Local(Wrapper[LocalStepper]):
         state, rounds = super(Local, self._real).state_dict(), self._gradwire.helper.rounds
         return state if rounds is None else {**state, LOCAL_STEPS_KEY: saving.save(rounds)}
 
+    has_own_share = True
+
     def own_share(self) -> dict[str, Any]:
         """What only this rank has."""
         return self.state_dict()
@@ -148,8 +146,9 @@ class Local(Wrapper[LocalStepper]):
 
     def _unscales_itself(self) -> bool:
         """A scaler then calls step() even after an overflow, which only this rank may have had."""
-        scaler = loss_scale.calling_scaler()
-        if scaler is not None and not private.has_unscaled(scaler, self):
+        if (scaler := loss_scale.calling_scaler()) is None:  # a trainer asks whether to unscale
+            return bool(getattr(self._gradwire.wrapped, private.UNSCALES_ITSELF, False))
+        if not private.has_unscaled(scaler, self):
             scaler.unscale_(self)
         return True
 
