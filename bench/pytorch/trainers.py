@@ -1,6 +1,7 @@
 """A step inside other packages' trainers, on gradwire's plugins and on stock DDP with Gloo."""
 
 import functools
+import gc
 import itertools
 import os
 import sys
@@ -51,6 +52,8 @@ class _Run(Contender):
 
     def run(self, samples: int) -> tuple[list[float], int]:
         starts: list[float] = []
+        gc.collect()
+        gc.freeze()  # to go through all three packages' objects would take as long as a step
         self._fit(WARMUPS + samples + 1, lambda *_: starts.append(time.perf_counter()))
         return np.diff(starts)[WARMUPS:].tolist(), len(starts)
 

@@ -85,11 +85,12 @@ class Trainer(transformers.Trainer):
             super().create_accelerator_and_postprocess()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        # A model that an earlier run has compiled is not prepared again.
-        assert self.model is not None
-        if self.model_wrapped is not self.model:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        # A model that an earlier run has compiled is not prepared again, nor always its optimizer.
+        if self.model is not None and self.model_wrapped is not self.model:
             self.accelerator.register_model(self.model)
-        return super().create_optimizer(*args, **kwargs)
+            self.optimizer = optimizer = self.accelerator.prepare(optimizer)
+        return optimizer
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.synchronize()

@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 
 import launch
@@ -14,14 +17,13 @@ def _odd_ranks_hold_their_gradients(monkeypatch):
 
 
 @pytest.fixture
-def no_trainer_before(monkeypatch):
+def no_trainer_before():
     """Trainers keep what they have found out about the job in globals and in the environment."""
     import torch.distributed as dist
     from accelerate.state import AcceleratorState, GradientState
 
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "false")
-    monkeypatch.delenv("LOCAL_RANK", raising=False)
-    yield
+    with mock.patch.dict(os.environ):
+        yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     if dist.is_initialized():

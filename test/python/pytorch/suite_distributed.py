@@ -257,6 +257,14 @@ def test_ddp_with_sparse_gradients(hooked):
     assert_close(model, expected)
 
 
+def test_a_compiled_ddp_shares_its_buffers():
+    model = nn.BatchNorm1d(2)
+    ddp = torch.compile(DDP(model), backend="eager")
+    ddp(torch.randn(4, 2, generator=seeded(gw.rank()))).square().sum().backward()
+    ddp.eval()(torch.ones(4, 2))
+    assert_same_on_all_ranks([model.running_mean, model.weight.grad])
+
+
 def test_ddp_joins_uneven_inputs():
     model = built(mlp)
     expected = trained_alone(

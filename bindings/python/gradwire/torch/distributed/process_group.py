@@ -12,7 +12,7 @@ from torch import Tensor
 
 import gradwire as gw
 from gradwire.handle import Handle, together
-from gradwire.torch.distributed.work import Backlog, Work
+from gradwire.torch.distributed.work import Backlog, Work, called_from_cpp
 from gradwire.torch.ops import operations
 
 BACKEND = "gradwire"
@@ -90,6 +90,7 @@ def _not_offered(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+@called_from_cpp
 class ProcessGroup(dist.ProcessGroup):
     """Operations have no names here, so ranks match them by call order, as every backend does.
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import datetime
+import inspect
 import queue
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch.futures import Future
 
 import gradwire as gw
 from gradwire.handle import Handle, together
+from gradwire.torch.ops import private
 from gradwire.torch.ops.tensors import result_of
 
 _T = TypeVar("_T")
@@ -90,6 +92,15 @@ _unclaimed: dict[int, "Work"] = {}
 _MAX_UNCLAIMED = 64
 
 
+def called_from_cpp(kind: type[_T]) -> type[_T]:
+    """Under a compiled DDP, the compiler would try to trace each method that DDP's C++ calls."""
+    for name, method in list(vars(kind).items()):
+        if inspect.isfunction(method) and hasattr(kind.__base__, name) and name != "__init__":
+            setattr(kind, name, private.never_compiled(method))
+    return kind
+
+
+@called_from_cpp
 class Work(dist.Work):
     """One call's outcome. Its outputs are written by whichever thread first sees it end."""
 
