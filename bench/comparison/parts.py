@@ -71,9 +71,10 @@ _RECIPES = [
     ("local:5,1:int2", 1000, (0, 1, 2)),
     ("local:5,2:int2", 1400, (1, 2)),
     ("local:20,1:int2", 1800, (0, 1, 2)),
-    ("powersgd:16", 1200, (0,)),
+    ("powersgd:16", 1100, (0,)),
     ("postlocal:5", 1200, (0,)),
     ("localsgd:20", 1700, (0,)),
+    ("localsgd:20", 1800, (0,)),
     ("diloco:20,4", 1900, (0,)),
     ("diloco:20,4", 2100, (0,)),
 ]
@@ -82,7 +83,10 @@ _RACES = [
     (GPT_SETTINGS[0], "gradwire:int4", 1000),
     (GPT_SETTINGS[1], "local:5,2:int2", 1400),
 ]
-_TIMED = " ".join(dict.fromkeys(["alone", *(entrant for entrant, _, _ in _RECIPES)]))
+_TIMED = (
+    "alone ddp:1 gradwire:int4 local:5,2:int2 local:20,1:int2 powersgd:16 postlocal:5 localsgd:20 "
+    "diloco:20,4"
+)
 _DDP = "ddp:1 ddp:4 ddp:25 fp16:1 powersgd:1"
 _CODECS = "overlap:2bit:0.5 overlap:topk:0.01"
 _CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:topk:0.05"
@@ -117,7 +121,7 @@ PARTS = [
         for seed in seeds
     ),
     *(_learn("gpt", *race) for race in _RACES),
-    Part("step-gpt-100mbit", GPT_SETTINGS[0], f"step gpt --rounds 4 --samples 1 --with {_TIMED}"),
+    Part("step-gpt-100mbit", GPT_SETTINGS[0], f"step gpt --rounds 5 --samples 1 --with {_TIMED}"),
     Part("step-gpt-10mbit", GPT_SETTINGS[1], f"step gpt --rounds 3 --samples 1 --with {_TIMED}"),
     *(
         _learn("distilgpt2", Setting(2, link="none"), entrant, 100)

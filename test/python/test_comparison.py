@@ -58,6 +58,24 @@ def test_ddp_counts_at_its_best_bucket_size(tmp_path):
     assert "| gradwire | - | - | 500 ms (1.20x) |" in compare(tmp_path, "--no-run").stdout
 
 
+def test_a_recipe_is_held_to_the_dense_loss_of_its_own_seeds(tmp_path):
+    def keep_run(entrant, name, steps, seed, loss, link_bytes):
+        run = {"name": name, "curve": [[0, 5], [steps, loss]], "seconds": [1]}
+        row = {"work": "learn-gpt", "steps": steps, "seed": seed}
+        report = {"results": [row | {"contenders": [run | {"link_bytes": link_bytes}]}]}
+        (tmp_path / f"learn-gpt-{entrant}-{steps}-seed{seed}.json").write_text(json.dumps(report))
+
+    for seed, loss in enumerate((2.0, 3.0, 4.0)):
+        keep_run("ddp-1", "DDP, 1 MiB", 1000, seed, loss, 9000)
+    keep_run("localsgd-20", "local", 1700, 0, 2.1, 1000)
+    keep_run("localsgd-20", "local", 1800, 0, 2.01, 1000)
+    for link in ("100mbit", "10mbit"):
+        keep(tmp_path, f"step-gpt-{link}", {"work": "gpt"}, local=[0.1])
+    tables = compare(tmp_path, "--no-run").stdout
+    assert "| local | 1,800 | 2.010 | +0.5% | 1.00 | 5.0x |" in tables
+    assert "| local | 1,800 | *180 s* | *180 s* |" in tables
+
+
 def test_a_failed_part_leaves_no_results(tmp_path):
     job = compare(tmp_path, "ladder-whole", "--program", "/bin/false")
     if "skipped" in job.stderr:

@@ -57,7 +57,8 @@ class _Synchronizing(lightning.Callback):
     def on_validation_start(self, *_: object) -> None:
         self._optimizers.synchronize(buffers=True)
 
-    on_train_end = on_validation_start
+    def on_train_end(self, *_: object) -> None:
+        self._optimizers.synchronize(buffers=True)
 
 
 class GradwireStrategy(DDPStrategy):
