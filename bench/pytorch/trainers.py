@@ -53,8 +53,9 @@ class _Run(Contender):
     def run(self, samples: int) -> tuple[list[float], int]:
         starts: list[float] = []
         gc.collect()
-        gc.freeze()  # to go through all three packages' objects would take as long as a step
+        gc.freeze()  # a pass over all three packages' objects would take as long as a step
         self._fit(WARMUPS + samples + 1, lambda *_: starts.append(time.perf_counter()))
+        gc.unfreeze()
         return np.diff(starts)[WARMUPS:].tolist(), len(starts)
 
 
