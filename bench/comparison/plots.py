@@ -92,7 +92,7 @@ def recipes(results: Results) -> Figure | None:
                 axes.semilogx([s * column[name]["step_seconds"] for s in steps], losses, **style)
     by_bytes.set(ylabel="held-out loss of the median seed", xlabel="MB on the links")
     for axes, setting in zip(by_time, GPT_SETTINGS, strict=True):
-        axes.set(title=str(setting), xlabel="seconds")
+        axes.set(title=str(setting), xlabel="seconds", xlim=(10, None))
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
     return figure
 
