@@ -168,12 +168,13 @@ def test_auto_keeps_its_choice_through_a_join_and_a_broadcast(scripted, through)
     hvd.broadcast_optimizer_state(optimizer, 1)
     before = gw.stats()
     follow(model, optimizer, range(12))
+    assert_same_on_all_ranks(model.state_dict())  # which also ends the step that overlaps
+    after = gw.stats()
     given, sent = (
-        gw.stats()[f"bytes_{x}_compression"] - before[f"bytes_{x}_compression"]
+        after[f"bytes_{x}_compression"] - before[f"bytes_{x}_compression"]
         for x in ("before", "after")
     )
     assert given > 7 * sent > 0
-    assert_same_on_all_ranks(model.state_dict())
 
 
 def test_auto_leaves_sparse_gradients_exact(scripted):
