@@ -134,7 +134,7 @@ class GradwireStrategy(DDPStrategy):
         gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
     ) -> None:
         is_by_norm = clip_val > 0 and gradient_clip_algorithm == GradClipAlgorithmType.NORM
-        parameters, precision = list(parameters_of(optimizer)), self.precision_plugin
+        parameters, precision = parameters_of(optimizer), self.precision_plugin
         if not is_by_norm or self._ours.clip_in_step(parameters, clip_val) is None:
             type(precision).clip_gradients(precision, optimizer, clip_val, gradient_clip_algorithm)
 

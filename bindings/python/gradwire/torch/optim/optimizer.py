@@ -91,8 +91,7 @@ class Distributed(Wrapper[Stepper]):
 
     def state_dict_with(self, shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """As gather_state_dict() gives it, from every rank's own_share()."""
-        state = self._own_state_dict()
-        return self._with(state, {"gathered": list(shares)}) if self._residuals else state
+        return self._with(self._own_state_dict(), {"gathered": list(shares)})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads what state_dict() or gather_state_dict() gave, on any number of ranks."""
