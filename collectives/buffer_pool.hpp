@@ -29,12 +29,16 @@ class BufferPool {
     return buffer;
   }
 
-  void give_back(Buffer buffer) {
+  void give_back(Buffer buffer) noexcept {
     const std::size_t bytes = std::size_t{1} << buffer.size_class;
     // Starting over, rather than refusing this buffer, lets the pool follow a change of slice size.
     if (spare_bytes_ + bytes > kMaxSpareBytes) *this = {};
-    spare_bytes_ += bytes;
-    spare_[buffer.size_class].push_back(std::move(buffer.memory));
+    try {
+      spare_[buffer.size_class].push_back(std::move(buffer.memory));
+      spare_bytes_ += bytes;
+    } catch (const std::bad_alloc&) {
+      *this = {};  // with memory so short, none is spare
+    }
   }
 
  private:

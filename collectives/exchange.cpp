@@ -1,9 +1,17 @@
 #include "collectives/exchange.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
 namespace gradwire {
+namespace {
+
+void note_link_message(Traffic& traffic, std::size_t bytes) {
+  traffic.largest_link_message_bytes = std::max(traffic.largest_link_message_bytes, bytes);
+}
+
+}  // namespace
 
 void copy_bytes(ConstBytes from, std::byte* to) {
   if (!from.empty() && from.data() != to) std::memmove(to, from.data(), from.size());
@@ -30,7 +38,9 @@ void Exchange::resume(std::coroutine_handle<> coroutine) {
   task_.await_resume();
   for (const Staged& staged : staged_) copy_bytes(staged.from, staged.to.data());
   for (const Receipt& receipt : receipts_) {
-    if (receipt.over_link) traffic_.link_received_bytes += receipt.incoming.length;
+    if (!receipt.over_link) continue;
+    traffic_.link_received_bytes += receipt.incoming.length;
+    note_link_message(traffic_, receipt.incoming.length);
   }
 }
 
@@ -53,13 +63,16 @@ Bytes Exchange::receivable(Bytes bytes, bool owned) {
 }
 
 int Exchange::tag(Phase phase) const {
-  return fabric_.first_tag + static_cast<int>(position_ % kMaxSlicesInFlight) * kTagsPerSlice +
+  return fabric_.first_tag + static_cast<int>(position_ % fabric_.max_slices) * kTagsPerSlice +
          static_cast<int>(phase);
 }
 
 void Exchange::send(int peer, Phase phase, ConstBytes bytes) {
   traffic_.sent_bytes += bytes.size();
-  if (!fabric_.placement.is_neighbour(peer)) traffic_.link_sent_bytes += bytes.size();
+  if (!fabric_.placement.is_neighbour(peer)) {
+    traffic_.link_sent_bytes += bytes.size();
+    note_link_message(traffic_, bytes.size());
+  }
   fabric_.transport.send(fabric_.job_ranks[static_cast<std::size_t>(peer)], tag(phase), bytes,
                          pending_);
 }

@@ -25,6 +25,9 @@ struct Traffic {
   std::size_t sent_bytes = 0;
   std::size_t link_sent_bytes = 0;
   std::size_t link_received_bytes = 0;
+  std::size_t largest_link_message_bytes = 0;
+  /// How often it crosses a link, one message after another.
+  int hops = 1;
   std::size_t bytes_before_compression = 0;
   std::size_t bytes_after_compression = 0;
 };

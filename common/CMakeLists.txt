@@ -1,6 +1,7 @@
 gradwire_layer(gradwire_common
   SOURCES
     algorithm_choice.cpp
+    caches.cpp
     compression.cpp
     dtype.cpp
     memory.cpp

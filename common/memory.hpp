@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <memory>
+#include <new>
 #include <span>
 
 namespace gradwire {
@@ -17,6 +18,12 @@ struct FreeMemory {
   void operator()(void* memory) const { std::free(memory); }
 };
 using Memory = std::unique_ptr<std::byte, FreeMemory>;
+
+/// What allocate_bytes throws.
+struct AllocationFailure : std::bad_alloc {
+  explicit AllocationFailure(std::size_t wanted) : bytes(wanted) {}
+  std::size_t bytes;
+};
 
 /// Uninitialised and never null. Aligned to a cache line, unless smaller than a few of them.
 Memory allocate_bytes(std::size_t bytes);

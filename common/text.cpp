@@ -51,4 +51,9 @@ std::size_t parse_choice(std::string_view what, std::string_view text,
   return static_cast<std::size_t>(found - choices.begin());
 }
 
+void check_path(std::string_view path) {
+  if (path.find('\0') != std::string_view::npos)
+    throw InvalidArgument("a path must have no NUL in it");
+}
+
 }  // namespace gradwire

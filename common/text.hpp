@@ -20,4 +20,7 @@ std::optional<double> parse_number(std::string_view text);
 std::size_t parse_choice(std::string_view what, std::string_view text,
                          std::span<const std::string_view> choices);
 
+/// Throws InvalidArgument for a path with a NUL, at which the system would cut it short.
+void check_path(std::string_view path);
+
 }  // namespace gradwire

@@ -2,6 +2,7 @@ gradwire_layer(gradwire_runtime
   SOURCES
     api/group.cpp
     api/handle.cpp
+    api/messages.cpp
     api/operations.cpp
     api/residual_set.cpp
     api/residual_states.cpp
@@ -11,6 +12,7 @@ gradwire_layer(gradwire_runtime
     connection.cpp
     coordinator.cpp
     driver.cpp
+    heartbeat.cpp
     lane/arrivals.cpp
     lane/device_runner.cpp
     lane/executor.cpp
@@ -19,6 +21,7 @@ gradwire_layer(gradwire_runtime
     lane/norm.cpp
     lane/norm_gate.cpp
     lane/plan.cpp
+    lane/point_to_point.cpp
     lane/runner.cpp
     log.cpp
     negotiation/ballot.cpp
@@ -26,9 +29,11 @@ gradwire_layer(gradwire_runtime
     negotiation/negotiator.cpp
     negotiation/voting.cpp
     negotiation/waiting_room.cpp
+    outbox.cpp
     residuals/collector.cpp
     residuals/residual.cpp
     residuals/table.cpp
+    round_trips.cpp
     settings.cpp
     timeline/timeline.cpp
     timeline/trace_file.cpp

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -18,8 +19,17 @@ class Completion {
  public:
   using Callback = std::function<void(std::exception_ptr)>;
 
+  struct Call {
+    Callback callback;
+    std::exception_ptr error{};
+  };
+  /// A list, so that ending an operation needs no memory.
+  using Calls = std::list<Call>;
+
   TensorView result;
   std::vector<std::int64_t> received_splits;
+  /// Of a recv.
+  int sender = -1;
   /// Until its work is queued on a GPU: call it, under the coordinator's lock, to say that a caller
   /// waits for that.
   std::function<void()> hurry;
@@ -29,22 +39,26 @@ class Completion {
   /// A stream has been made to wait, so the fields above are final.
   std::atomic<bool> is_waited_on = false;
 
+  /// The coordinator's own: its place among the unfinished.
+  std::size_t place = SIZE_MAX;
+
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   [[nodiscard]] const std::exception_ptr& error() const { return error_; }
 
   /// Only the first call counts. Returns the callbacks, for the caller to run outside its locks.
-  [[nodiscard]] std::vector<Callback> finish(std::exception_ptr error) {
+  [[nodiscard]] Calls finish(std::exception_ptr error) {
     const std::lock_guard lock(mutex_);
     if (done()) return {};
     error_ = std::move(error);
+    for (Call& call : calls_) call.error = error_;
     done_.store(true, std::memory_order_release);
-    return std::move(callbacks_);
+    return std::exchange(calls_, {});
   }
 
   void on_done(Callback callback) {
     {
       const std::lock_guard lock(mutex_);
-      if (!done()) return callbacks_.push_back(std::move(callback));
+      if (!done()) return calls_.push_back({std::move(callback)});
     }
     callback(error_);
   }
@@ -53,7 +67,7 @@ class Completion {
   std::atomic<bool> done_ = false;
   std::exception_ptr error_;
   std::mutex mutex_;
-  std::vector<Callback> callbacks_;
+  Calls calls_;
 };
 
 }  // namespace gradwire

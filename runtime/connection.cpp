@@ -3,8 +3,9 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
-#include <random>
+#include <fstream>
 #include <utility>
 
 #include "collectives/shm/shared_memory.hpp"
@@ -18,7 +19,6 @@ struct Greeting {
   std::string version = GRADWIRE_VERSION;
   std::string host_name;
   int host_leader = 0;
-  std::uint64_t random = 0;
   std::string settings_error;
   SettingTexts settings;
 
@@ -27,7 +27,6 @@ struct Greeting {
     writer.text(version);
     writer.text(host_name);
     writer.choice(host_leader);
-    writer.number(random);
     writer.text(settings_error);
     writer.number(settings.size());
     for (const auto& [name, value] : settings) {
@@ -46,7 +45,6 @@ struct Greeting {
     }
     greeting.host_name = reader.text();
     greeting.host_leader = reader.choice(size - 1);
-    greeting.random = reader.number();
     greeting.settings_error = reader.text();
     for (std::size_t count = reader.length(); count > 0; --count) {
       const std::string name(reader.text());
@@ -61,8 +59,6 @@ Greeting own_greeting(const Options& options, std::vector<std::string>& warnings
   std::array<char, 256> host_name{};
   gethostname(host_name.data(), host_name.size() - 1);
   greeting.host_name = host_name.data();
-  std::random_device device;
-  greeting.random = std::uniform_int_distribution<std::uint64_t>()(device);
 
   std::vector<std::string> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
@@ -74,16 +70,28 @@ Greeting own_greeting(const Options& options, std::vector<std::string>& warnings
   return greeting;
 }
 
+std::size_t socket_buffer_bytes() {
+  const auto most = [](const char* setting) {
+    std::size_t bytes = 0;
+    std::ifstream(setting) >> bytes >> bytes >> bytes;  // the least, the first and the most
+    return bytes;
+  };
+  // Up to half of a receiver's buffer goes to overhead.
+  return std::min(most("/proc/sys/net/ipv4/tcp_wmem"), most("/proc/sys/net/ipv4/tcp_rmem") / 2);
+}
+
 // Without shared doorbells the ranks of a host still find each other's messages, after a nap.
 std::vector<Doorbell*> hang_doorbells(Connection& connection, Communicator& communicator) {
   const Topology topology(connection.placement.host_ids, communicator.rank());
   const std::vector<int>& neighbours = topology.neighbours();
   std::vector<Doorbell*> doorbells(connection.host_names.size());
   std::optional<SharedMemory> segment;
-  if (neighbours.size() > 1 && connection.settings.shared_memory) {
-    segment.emplace(connection.segment_prefix + "bells", neighbours.size() * sizeof(Doorbell));
-  }
-  communicator.gather({});  // nobody removes the segment's name before all have opened it
+  const std::size_t bytes = neighbours.size() * sizeof(Doorbell);
+  const bool wanted = neighbours.size() > 1 && connection.settings.shared_memory;
+  if (wanted && communicator.rank() == neighbours.front()) segment.emplace(bytes);
+  const std::vector<std::string> keys = communicator.gather(segment ? segment->key() : "");
+  if (wanted && !segment)
+    segment.emplace(bytes, keys[static_cast<std::size_t>(neighbours.front())]);
   if (!segment || !segment->mapping()) {
     const auto own = std::make_shared<Doorbell>();
     connection.doorbell_memory = own;
@@ -119,9 +127,6 @@ Connection connect(const Options& options) {
     if (!greeting.settings_error.empty()) {
       throw InvalidArgument(fmt::format("{} (on rank {})", greeting.settings_error, rank));
     }
-    if (rank == own.host_leader) {
-      connection.segment_prefix = fmt::format("/gradwire-{:016x}-", greeting.random);
-    }
     settings.push_back(std::move(greeting.settings));
     connection.host_names.push_back(std::move(greeting.host_name));
     connection.placement.host_ids.push_back(greeting.host_leader);
@@ -134,6 +139,7 @@ Connection connect(const Options& options) {
 
   std::vector<Doorbell*> doorbells = hang_doorbells(connection, *communicator);
   connection.placement.latency = communicator->measure_latency();
+  connection.placement.socket_buffer_bytes = socket_buffer_bytes();
   connection.transport =
       std::make_unique<MpiTransport>(std::move(communicator), std::move(doorbells));
   return connection;

@@ -17,8 +17,6 @@ struct Connection {
   Log log;
   Placement placement;
   std::vector<std::string> host_names;
-  /// Starts the name of each shared-memory segment of this job on this host.
-  std::string segment_prefix;
   /// Holds the doorbells of this host's ranks.
   std::shared_ptr<void> doorbell_memory;
   Doorbell* doorbell = nullptr;

@@ -121,9 +121,9 @@ void Driver::publish(Lock& lock) {
   if (callbacks.empty()) return;
   lock.unlock();
   const bool outer = std::exchange(in_callback, true);
-  for (const auto& callback : callbacks) {
+  for (const auto& [callback, error] : callbacks) {
     try {
-      callback();
+      callback(error);
     } catch (...) {
       connection().log(Severity::kError,
                        "a completion callback threw: " + message_of(std::current_exception()));
@@ -147,7 +147,9 @@ void Driver::flush_failure_notices() {
 
 bool Driver::step(Lock& lock, TimePoint now) {
   bool progressed = run_queued(now);
-  if (!closed_) progressed |= state_->coordinator.step(now);
+  // A poll costs system calls, so news leaves first.
+  has_polled_ = !progressed || !has_polled_;
+  if (!closed_) progressed |= state_->coordinator.step(now, has_polled_);
   publish(lock);
   return progressed;
 }

@@ -76,6 +76,7 @@ class Driver {
   bool caller_is_driving_ = false;
   bool closed_ = false;
   std::uint64_t completions_seen_ = 0;
+  bool has_polled_ = true;
   /// For blocked callers other than the one that drives.
   std::condition_variable something_ended_;
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,7 +18,7 @@
 #include "common/wire.hpp"
 #include "gradwire/runtime.hpp"
 #include "runtime/completion.hpp"
-#include "scheduler/pacer.hpp"
+#include "scheduler/window.hpp"
 
 namespace gradwire {
 
@@ -56,6 +57,16 @@ class ServiceHost {
   [[nodiscard]] virtual PaceSettings pace_settings() const = 0;
   [[nodiscard]] virtual Policy policy() const = 0;
 
+  /// All that crosses this rank's link in bulk goes through it.
+  virtual Window& window() = 0;
+  /// One way, as last measured. The version changes whenever a delay does.
+  [[nodiscard]] virtual Duration delay_to(int peer) const = 0;
+  [[nodiscard]] virtual Duration longest_delay() const = 0;
+  [[nodiscard]] virtual std::uint64_t delays_version() const = 0;
+
+  /// Has a service that is at rest stepped again.
+  virtual void rouse(Channel channel) = 0;
+
   /// The time at which the current step began.
   [[nodiscard]] virtual TimePoint now() const = 0;
   /// When a store or a subgroup last heard from another rank: a sign that the job is at work.
@@ -71,6 +82,9 @@ class ServiceHost {
   /// order between two ranks. A rank drops messages for a channel that it has not opened.
   virtual void post(int peer, WireWriter message) = 0;
 
+  /// Call it first of all for a new operation: if the job fails, that then ends wherever it has got
+  /// to. It throws nothing, though the job may have failed when it returns.
+  virtual void begin(const std::shared_ptr<Completion>& completion) = 0;
   /// Ends an operation, with an error or with null.
   virtual void finish(Completion& completion, std::exception_ptr error) = 0;
 
@@ -97,6 +111,9 @@ class Service {
   /// Does a bounded amount of work, and returns whether there was any.
   virtual bool step() = 0;
   [[nodiscard]] virtual PollHint poll_hint() const = 0;
+
+  /// Whether it needs no step until a message comes, or it calls ServiceHost::rouse.
+  [[nodiscard]] virtual bool is_at_rest() const { return false; }
 
   /// Since when the service has been kept waiting by other ranks, if it is. Stall warnings and the
   /// timeout count from here. Asked a few times a second.

@@ -40,7 +40,7 @@ struct Setting {
   std::span<const std::string_view> choices{};
 };
 
-const std::array<Setting, 11> kSettings = {{
+const std::array<Setting, 12> kSettings = {{
     {"slice_bytes", &Options::slice_bytes, "auto", true, 64},
     {"fusion_bytes", &Options::fusion_bytes, "auto", true},
     {"window_bytes", &Options::window_bytes, "auto", true, 1},
@@ -50,6 +50,7 @@ const std::array<Setting, 11> kSettings = {{
     {"gpu_route", &Options::gpu_route, "auto", true, 0, kRoutes},
     {"stall_warning_seconds", &Options::stall_warning_seconds, "60", false},
     {"timeout_seconds", &Options::timeout_seconds, "1800", false},
+    {"peer_timeout_seconds", &Options::peer_timeout_seconds, "0", true},
     {"timeline", &Options::timeline, "", true},
     {"log_level", &Options::log_level, "warning", false, 0, kLevels},
 }};
@@ -203,6 +204,7 @@ Settings to_settings(const SettingTexts& texts) {
               static_cast<gpu::Route>(parse_choice("value", options.gpu_route.value(), kRoutes)),
           .stall_warning = from_seconds(options.stall_warning_seconds.value()),
           .timeout = from_seconds(options.timeout_seconds.value()),
+          .peer_timeout = from_seconds(options.peer_timeout_seconds.value()),
           .timeline = options.timeline.value(),
           .log_level = options.log_level.value()};
 }

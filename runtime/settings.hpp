@@ -8,7 +8,7 @@
 #include "collectives/device/route.hpp"
 #include "common/time.hpp"
 #include "gradwire/options.hpp"
-#include "scheduler/pacer.hpp"
+#include "scheduler/window.hpp"
 
 namespace gradwire {
 
@@ -21,6 +21,7 @@ struct Settings {
   /// Zero means never.
   Duration stall_warning = std::chrono::seconds(60);
   Duration timeout = std::chrono::seconds(1800);
+  Duration peer_timeout{};
   std::string timeline{};
   std::string log_level = "warning";
 };

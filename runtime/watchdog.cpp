@@ -39,20 +39,32 @@ void Watchdog::check(const Services& services) {
 
   const TimePoint never = TimePoint::max();
   TimePoint since = never;
+  TimePoint fail_at = never;
+  Duration timeout = timeout_;
+  bool is_own_timeout = false;
   for (const auto& [channel, service] : services) {
-    since = std::min(since, service->waiting_since().value_or(never));
+    const std::optional<TimePoint> waiting = service->waiting_since();
+    if (!waiting) continue;
+    since = std::min(since, *waiting);
+    const auto own = timeouts_.find(channel);
+    const Duration limit = own == timeouts_.end() ? timeout_ : own->second;
+    if (limit == 0s || *waiting + limit >= fail_at) continue;
+    fail_at = *waiting + limit;
+    timeout = limit;
+    is_own_timeout = own != timeouts_.end();
   }
-  const bool waiting = since != never;
   const TimePoint warn_at =
-      waiting && warning_ > 0s ? std::max(since, last_warning_) + warning_ : never;
-  const TimePoint fail_at = waiting && timeout_ > 0s ? since + timeout_ : never;
+      since != never && warning_ > 0s ? std::max(since, last_warning_) + warning_ : never;
   const TimePoint due = std::min(warn_at, fail_at);
-  const Duration roll_call = std::min(kLongestRollCall, (due == fail_at ? timeout_ : warning_) / 2);
+  const Duration roll_call = std::min(kLongestRollCall, (due == fail_at ? timeout : warning_) / 2);
 
   Duration pause = std::min(kLongestPause, due - roll_call - now);
-  for (const Duration limit : {warning_, timeout_}) {
+  const auto stay_within = [&](Duration limit) {
     if (limit > 0s) pause = std::min(pause, limit / 4);
-  }
+  };
+  stay_within(warning_);
+  stay_within(timeout_);
+  for (const auto& [channel, limit] : timeouts_) stay_within(limit);
   next_check_ = now + std::max(pause, kShortestPause);
 
   if (now < due - roll_call) return roll_called_at_.reset();
@@ -66,8 +78,9 @@ void Watchdog::check(const Services& services) {
   if (now < due || now < *roll_called_at_ + roll_call / 2) return;
 
   if (now >= fail_at) {
-    throw TimeoutError(fmt::format("timed out after {:g} s (GRADWIRE_TIMEOUT_SECONDS): {}",
-                                   to_seconds(timeout_), describe(services)));
+    throw TimeoutError(fmt::format(
+        "timed out after {:g} s ({}): {}", to_seconds(timeout),
+        is_own_timeout ? "the group's timeout" : "GRADWIRE_TIMEOUT_SECONDS", describe(services)));
   }
   log_(Severity::kWarning,
        fmt::format("stalled for {:.1f} s: {}", to_seconds(now - since), describe(services)));

@@ -23,6 +23,12 @@ class Watchdog {
 
   Watchdog(ServiceHost& host, const Settings& settings, Log log);
 
+  void set_timeout(Channel channel, Duration timeout) {
+    timeouts_[channel] = timeout;
+    next_check_ = {};
+  }
+  void forget(Channel channel) { timeouts_.erase(channel); }
+
   /// Throws TimeoutError when a wait has outlasted the timeout.
   void check(const Services& services);
 
@@ -42,6 +48,8 @@ class Watchdog {
   ServiceHost& host_;
   Duration warning_;
   Duration timeout_;
+  /// Of the channels that have their own.
+  std::map<Channel, Duration> timeouts_;
   Log log_;
 
   TimePoint next_check_{};

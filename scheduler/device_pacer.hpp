@@ -6,7 +6,7 @@
 #include <array>
 #include <bit>
 
-#include "scheduler/pacer.hpp"
+#include "scheduler/window.hpp"
 
 namespace gradwire {
 

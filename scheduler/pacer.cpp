@@ -4,121 +4,74 @@
 #include <cmath>
 #include <utility>
 
-#include "common/algorithm_choice.hpp"
-
 namespace gradwire {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t kKiB = 1024;
-constexpr std::size_t kMiB = kKiB * kKiB;
-
-constexpr double kFirstGuessBytesPerSecond = 125e6;
-constexpr double kMessageSeconds = 0.6e-3;
-// What the window holds for each hop: a few naps, or a few polls on a link too fast for napping.
-constexpr double kNappingSeconds = 2.8e-3;
-constexpr double kPollingSeconds = 0.25e-3;
+constexpr double kFirstGuessBytesPerSecond = 12.5e6;
+constexpr double kMostFirstWindowBytes = 128 << 10;
 // A few of the kernel's time slices, which is how long a busy core keeps the coordinator waiting.
-constexpr double kMaxSlackSeconds = 12e-3;
+constexpr double kBusyCoreSeconds = 12e-3;
 constexpr double kSlackMemorySeconds = 0.1;
-constexpr std::size_t kMinMessageBytes = 8 * kKiB;
-// Up to this size MPI over TCP sends at once. A larger message waits for a handshake.
-constexpr std::size_t kEagerBytes = 63 * kKiB;
-// A faster link is taken to be remote memory access, where a handshake saves the copies.
-constexpr double kFastestTcpBytesPerSecond = 6e9;
-constexpr std::size_t kMaxMessageBytes = 512 * kKiB;
-constexpr std::size_t kMaxWindowBytes = 12 * kMiB;
-// A host's slices stay in the L2 cache between being copied and being reduced.
-constexpr std::size_t kHostSliceBytes = 256 * kKiB;
-// Shorter samples would mistake a switch's burst allowance for the link's rate.
-constexpr std::size_t kMinSampleBytes = 512 * kKiB;
-constexpr Duration kShortestNap = 100us;
-constexpr Duration kLongestNap = 2ms;
+constexpr std::size_t kSmallBytes = std::size_t{8} << 10;
+// Fewer bytes would mistake a switch's burst allowance for the link's rate, and less time a burst
+// of acknowledgements.
+constexpr std::size_t kMinSampleBytes = std::size_t{512} << 10;
+constexpr Duration kSteadySample = 30ms;
+// Spread over this time, a burst allowance adds little.
+constexpr Duration kLongSample = 100ms;
 
 }  // namespace
 
-Pacer::Pacer(JobShape shape, PaceSettings settings)
-    : shape_(shape),
-      settings_(settings),
-      link_rate_(kFirstGuessBytesPerSecond / shape.local_ranks) {
-  resize();
-}
+Pacer::Pacer(int local_ranks, Duration delay)
+    : link_rate_(std::min(kFirstGuessBytesPerSecond,
+                          kMostFirstWindowBytes / to_seconds(std::max<Duration>(2 * delay, 1us))) /
+                 local_ranks) {}
 
-void Pacer::on_start(TimePoint now) {
-  if (in_flight_++ > 0) return;
+void Pacer::on_busy(TimePoint now) {
   // A rank that was kept from its core finds the bytes waiting, and would take that for speed.
   head_start_ = now - std::min(now, std::max(announced_at_, counted_until_));
+  announced_at_ = TimePoint::max();
   counted_until_ = now;
+  is_first_to_end_ = true;
 }
 
-void Pacer::on_finish(TimePoint now, std::size_t link_bytes) {
+void Pacer::on_finish(TimePoint now, const Transit& transit, bool was_last) {
   const Duration elapsed = now - std::exchange(counted_until_, now);
   // A small transfer on its own measures latency, not rate.
-  if (--in_flight_ == 0 && link_bytes < kMinMessageBytes) return;
-  // More than a window is a run of transfers, whose time tells nothing of the gaps in it.
-  if (link_bytes <= window_bytes_) note_gap(elapsed);
+  if (was_last && transit.link_bytes < kSmallBytes) return;
+  note_gap(std::exchange(is_first_to_end_, false) ? elapsed - transit.delay : elapsed, transit);
   sample_time_ += elapsed + std::exchange(head_start_, {});
-  sample_bytes_ += link_bytes;
-  if (sample_bytes_ < std::max(kMinSampleBytes, 2 * window_bytes_) || sample_time_ <= 0ns) return;
+  sample_bytes_ += transit.link_bytes;
+  sample_was_late_ |= transit.taken > transit.allowed;
+  const Duration enough = is_growing_ ? transit.allowed : transit.allowed * 3 / 2 + kSteadySample;
+  const bool is_long = is_growing_ && sample_time_ > kLongSample;
+  if (sample_bytes_ >= kMinSampleBytes / (is_long ? 8 : 1) && sample_time_ > enough) end_sample();
+}
 
+void Pacer::end_sample() {
+  const double rate = static_cast<double>(std::exchange(sample_bytes_, 0)) /
+                      to_seconds(std::exchange(sample_time_, {}));
+  // While every transfer is on time, a low rate shows only that there was little to send.
+  if (!std::exchange(sample_was_late_, false) && rate < 0.8 * link_rate_) return;
+  is_growing_ = rate > 1.15 * link_rate_;
   // A busy core or a late peer lowers a sample, so the best recent one is the truest.
-  samples_[sample_count_++ % samples_.size()] =
-      static_cast<double>(sample_bytes_) / to_seconds(sample_time_);
-  link_rate_ = *std::max_element(samples_.begin(), samples_.end());
-  sample_time_ = {};
-  sample_bytes_ = 0;
-  resize();
+  samples_[sample_count_++ % samples_.size()] = rate;
+  link_rate_ = std::ranges::max(samples_);
 }
 
-void Pacer::note_gap(Duration gap) {
-  if (shape_.hosts == 1) return;
-  const double seconds = to_seconds(gap);
-  const double link_bytes_per_byte = 2.0 * (shape_.hosts - 1) / shape_.ranks;
-  const double dry_seconds =
-      seconds - static_cast<double>(window_bytes_) * link_bytes_per_byte / link_rate_;
-  slack_seconds_ *= std::exp(-seconds / kSlackMemorySeconds);
-  if (dry_seconds <= 0) return;
-  slack_seconds_ = std::min(slack_seconds_ + dry_seconds, kMaxSlackSeconds);
-  resize();
-}
-
-void Pacer::resize() {
-  const auto ranks = static_cast<std::size_t>(shape_.ranks);
-  if (shape_.hosts == 1) {
-    message_bytes_ = kHostSliceBytes;
-    slice_bytes_ = settings_.slice_bytes.value_or(std::max(kHostSliceBytes, ranks * 32 * kKiB));
-    window_bytes_ = settings_.window_bytes.value_or(2 * slice_bytes_);
-    return;
-  }
-  const double peers = shape_.hosts - 1;
-  message_bytes_ = std::clamp(static_cast<std::size_t>(link_rate_ * kMessageSeconds / peers),
-                              kMinMessageBytes, kMaxMessageBytes);
-  polls_ = message_bytes_ >= 4 * kEagerBytes;
-  if (!polls_ || link_rate_ <= kFastestTcpBytesPerSecond) {
-    message_bytes_ = std::min(message_bytes_, kEagerBytes);
-  }
-
-  // A slice is a message for each rank. Two ranks that nap get one that is small enough to swap.
-  const std::size_t messages = ranks == 2 && !polls_ ? 1 : ranks;
-  slice_bytes_ = settings_.slice_bytes.value_or(message_bytes_ * messages);
-  const bool one_hop =
-      choose_algorithm({shape_.ranks, shape_.hosts, slice_bytes_}) == Algorithm::kOneHop;
-
-  const double seconds =
-      (polls_ ? kPollingSeconds : kNappingSeconds) + 4 * to_seconds(shape_.latency);
-  const double slice_rate = link_rate_ * static_cast<double>(ranks) / (2 * peers);
-  const auto wanted =
-      static_cast<std::size_t>(slice_rate * (seconds * (one_hop ? 1 : 2) + slack_seconds_));
-  window_bytes_ = settings_.window_bytes.value_or(
-      std::max(std::min(wanted, kMaxWindowBytes), (polls_ ? 8 : 3) * slice_bytes_));
-}
-
-Duration Pacer::nap(std::size_t bytes) const {
-  if (shape_.hosts == 1 || polls_) return {};
-  const Duration drain = from_seconds(static_cast<double>(bytes) / shape_.local_ranks / link_rate_);
-  const Duration nap = std::min(drain / 6, kLongestNap);
-  return nap < kShortestNap ? Duration{} : nap;
+// What is queued keeps the link busy through a gap. Beyond that it runs dry, as it does behind a
+// busy core, or for the round trips in which TCP resends a lost packet.
+void Pacer::note_gap(Duration gap, const Transit& transit) {
+  const double seconds = to_seconds(std::max<Duration>(gap, {}));
+  const double delay = to_seconds(transit.delay);
+  const double queued = std::max(to_seconds(transit.allowed) - delay,
+                                 static_cast<double>(transit.link_bytes) / link_rate_);
+  slack_seconds_ *= std::exp(-seconds / (kSlackMemorySeconds + 20 * delay));
+  if (seconds <= queued) return;
+  const double most = (kBusyCoreSeconds + 4 * delay) / transit.hops;
+  slack_seconds_ = std::min(slack_seconds_ + (seconds - queued) / transit.hops, most);
 }
 
 }  // namespace gradwire

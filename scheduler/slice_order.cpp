@@ -1,5 +1,7 @@
 #include "scheduler/slice_order.hpp"
 
+#include <algorithm>
+#include <climits>
 #include <utility>
 
 namespace gradwire {
@@ -12,8 +14,18 @@ std::uint64_t SliceOrder::promise(std::uint64_t slack) {
 void SliceOrder::admit(std::uint64_t position, std::vector<QueuedOperation> operations,
                        SliceLimits limits) {
   promised_ = UINT64_MAX;
-  batches_.push_back({position, std::move(operations), limits});
+  int top_priority = INT_MIN;
+  for (const QueuedOperation& operation : operations) {
+    top_priority = std::max(top_priority, policy_ == Policy::kFifo ? 0 : operation.priority);
+  }
+  batches_.push_back({position, std::move(operations), limits, top_priority});
   enter_due_batches();
+}
+
+int SliceOrder::top_priority() const {
+  int top = queue_.top_priority();
+  for (const Batch& batch : batches_) top = std::max(top, batch.top_priority);
+  return top;
 }
 
 Slice SliceOrder::pop() {

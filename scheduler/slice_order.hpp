@@ -17,7 +17,7 @@ namespace gradwire {
 
 class SliceOrder {
  public:
-  explicit SliceOrder(Policy policy) : queue_(policy) {}
+  explicit SliceOrder(Policy policy) : policy_(policy), queue_(policy) {}
 
   /// Promises to issue at most `slack` more slices before the next admit, and returns the position.
   std::uint64_t promise(std::uint64_t slack);
@@ -30,6 +30,8 @@ class SliceOrder {
   /// Whether pop may be called.
   [[nodiscard]] bool ready() const { return !empty() && position_ < promised_; }
   [[nodiscard]] std::size_t next_bytes() const { return queue_.next_bytes(limits_); }
+  /// Of the most urgent operation, admitted or about to be. It must not be empty.
+  [[nodiscard]] int top_priority() const;
   [[nodiscard]] std::uint64_t position() const { return position_; }
 
   Slice pop();
@@ -39,10 +41,12 @@ class SliceOrder {
     std::uint64_t position;
     std::vector<QueuedOperation> operations;
     SliceLimits limits;
+    int top_priority;
   };
 
   void enter_due_batches();
 
+  Policy policy_;
   SliceQueue queue_;
   SliceLimits limits_;
   std::deque<Batch> batches_;

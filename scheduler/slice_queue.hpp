@@ -80,6 +80,9 @@ class SliceQueue {
   /// The next slice; equal priorities go in the order pushed. The queue must not be empty.
   Slice pop(SliceLimits limits);
 
+  /// Of the most urgent operation; under Policy::kFifo, 0. The queue must not be empty.
+  [[nodiscard]] int top_priority() const { return static_cast<int>(-order_.begin()->first); }
+
   /// The cost of the first segment that pop would return.
   [[nodiscard]] std::size_t next_bytes(SliceLimits limits) const;
 

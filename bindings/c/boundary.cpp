@@ -51,6 +51,8 @@ Failure classify(const std::exception_ptr& error) noexcept {
     return {GW_TRANSPORT_ERROR, thrown.what()};
   } catch (const CheckpointError& thrown) {
     return {GW_CHECKPOINT_ERROR, thrown.what()};
+  } catch (const OutOfMemory& thrown) {
+    return {GW_OUT_OF_MEMORY, thrown.what()};
   } catch (const std::bad_alloc&) {
     return {GW_OUT_OF_MEMORY, "out of memory"};
   } catch (const std::exception& thrown) {

@@ -148,6 +148,25 @@ gw_status gw_alltoall(gw_group* group, const gw_tensor* input, const gw_tensor* 
   });
 }
 
+gw_status gw_send(gw_group* group, const gw_tensor* input, int to, int tag, int32_t priority,
+                  gw_handle** handle) {
+  return submit(handle, [&] {
+    return not_null(group, "group")
+        ->group.send_async(view_from(input, "input"), to, {tag, priority});
+  });
+}
+
+gw_status gw_recv(gw_group* group, const gw_tensor* out, int from, int tag, gw_handle** handle) {
+  return submit(handle, [&] {
+    const auto sender = from == GW_ANY_RANK ? std::nullopt : std::optional(from);
+    return not_null(group, "group")->group.recv_async(view_from(out, "out"), sender, tag);
+  });
+}
+
+gw_status gw_set_timeout(gw_group* group, double seconds) {
+  return guarded([&] { not_null(group, "group")->group.set_timeout(seconds); });
+}
+
 gw_status gw_barrier(gw_group* group, gw_handle** handle) {
   return submit(handle, [&] { return not_null(group, "group")->group.barrier_async(); });
 }

@@ -150,6 +150,11 @@ gw_status gw_handle_received_splits(const gw_handle* handle, int64_t* splits, si
   });
 }
 
+gw_status gw_handle_sender(const gw_handle* handle, int* sender) {
+  return guarded(
+      [&] { *not_null(sender, "sender") = not_null(handle, "handle")->handle.sender(); });
+}
+
 gw_status gw_handle_on_done(const gw_handle* handle, gw_callback callback, void* context) {
   return guarded([&] {
     if (callback == nullptr) refuse_null("callback");

@@ -55,11 +55,17 @@ Task allreduce_by_messages(Exchange& exchange, Reduction reduction, DenseRun run
   co_await task;
 }
 
+int hops_of(Algorithm algorithm, const AllreduceCase& given) {
+  if (algorithm == Algorithm::kOneHop) return 1;
+  return algorithm == Algorithm::kTwoLevel && given.hosts == given.ranks ? 4 : 2;
+}
+
 Task allreduce_run(Exchange& exchange, const Reduction& reduction, DenseRun run, bool by_library) {
   AllreduceCase given = case_of(exchange, Payload::kDense, run.count * size_of(reduction.dtype));
   // Open MPI 4's vector code saturates narrower integers, where every other path wraps.
   given.by_library = by_library && exchange.is_in_turn() && size_of(reduction.partial_type()) >= 4;
   const Algorithm algorithm = choose_algorithm(given);
+  exchange.traffic().hops = hops_of(algorithm, given);
   if (algorithm == Algorithm::kLibrary) return allreduce_by_library(exchange, reduction, run);
   if (algorithm == Algorithm::kTwoLevel) return allreduce_two_level(exchange, reduction, run);
   // A rank with no shared memory sends the messages that the other hosts expect of it.
@@ -111,6 +117,7 @@ Task allreduce_coded(Exchange& exchange, CodedReduction reduction, std::vector<C
                      std::size_t typical_bytes) {
   const Payload payload = reduction.rounds_sums ? Payload::kCodedAlike : Payload::kCoded;
   const int parts = coded_parts(exchange, payload, typical_bytes);
+  exchange.traffic().hops = parts == 1 ? 1 : 2;
   CodedReducer reducer(exchange, reduction, runs, parts);
   Task task = parts == 1 ? swap_whole(exchange, reducer) : reduce_and_spread(exchange, reducer);
   co_await task;

@@ -3,6 +3,9 @@
 #include <utility>
 
 #include "collectives/algorithms/allreduce.hpp"
+#include "collectives/algorithms/dense_reducer.hpp"
+#include "collectives/algorithms/patterns.hpp"
+#include "common/wire.hpp"
 
 namespace gradwire {
 
@@ -31,6 +34,23 @@ Task run_on_host(Exchange& exchange, Collective collective) {
     runs[i].outgrows_cache = outgrows_cache;
   }
   return allreduce_dense(exchange, reduction, std::move(runs), by_library);
+}
+
+void finish_from_inputs(Fabric& fabric, const Collective& collective,
+                        std::vector<ConstBytes> inputs) {
+  const std::vector<Region>& outputs = collective.outputs;
+  if (collective.kind == Collective::kAllreduce) {
+    const std::size_t count = outputs[0].bytes / size_of(collective.reduction.dtype);
+    Exchange scratch(fabric, 0);
+    DenseReducer reducer(scratch, collective.reduction, {{nullptr, outputs[0].data, count}}, false);
+    return add_whole(fabric.route, reducer, std::move(inputs));
+  }
+  const auto first =
+      static_cast<std::size_t>(collective.kind == Collective::kBroadcast ? collective.root : 0);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    WireReader::require(inputs[first + i].size() == outputs[i].bytes);
+    copy_bytes(inputs[first + i], outputs[i].data);
+  }
 }
 
 }  // namespace gradwire

@@ -27,4 +27,8 @@ struct Collective {
 /// The regions are in host memory.
 Task run_on_host(Exchange& exchange, Collective collective);
 
+/// Finishes an allreduce, a broadcast or an allgather of one tensor, given every rank's input.
+void finish_from_inputs(Fabric& fabric, const Collective& collective,
+                        std::vector<ConstBytes> inputs);
+
 }  // namespace gradwire

@@ -118,6 +118,7 @@ Task receive_broadcast(Exchange& exchange, int root, std::vector<Region> outputs
 
 Task broadcast(Exchange& exchange, int root, std::vector<Region> inputs,
                std::vector<Region> outputs) {
+  exchange.traffic().hops = 2;
   if (exchange.fabric().route.rank() == root) {
     return send_broadcast(exchange, std::move(inputs), std::move(outputs));
   }

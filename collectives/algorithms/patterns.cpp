@@ -145,8 +145,10 @@ Task swap_whole(Exchange& exchange, Reducer& reducer) {
     addends.expect(exchange.receive(peer, Phase::kToOwner, reducer.room_for(0, Level::kRank)));
   }
   co_await exchange.transfers();
+  add_whole(route, reducer, addends.blocks());
+}
 
-  std::vector<ConstBytes> blocks = addends.blocks();
+void add_whole(const Topology& route, Reducer& reducer, std::vector<ConstBytes> blocks) {
   if (route.two_level()) {
     std::vector<ConstBytes> partials;
     for (int host = 0; host < route.hosts(); ++host) {

@@ -31,4 +31,7 @@ Task spread_parts(Exchange& exchange, std::vector<SpreadPart>& parts, int skippe
 /// Every rank sends its only part to every other, and adds them all: one hop instead of two.
 Task swap_whole(Exchange& exchange, Reducer& reducer);
 
+/// Adds every rank's block of the only part, in the order of every other path.
+void add_whole(const Topology& route, Reducer& reducer, std::vector<ConstBytes> blocks);
+
 }  // namespace gradwire

@@ -244,7 +244,9 @@ TensorView Context::upload(const TensorView& from, Stream user) {
   const TensorView pinned = allocate_pinned(from.dtype, from.shape);
   gradwire::copy(from, pinned);
   copy(Queue::kIn, pinned, tensor);
-  wait(mark(Queue::kIn));
+  note_use(pinned, stream(Queue::kIn));
+  // That stream keeps its own order, and may be behind a sum that waits for other ranks.
+  if (user != stream(Queue::kIn)) wait(mark(Queue::kIn));
   return tensor;
 }
 

@@ -1,5 +1,5 @@
-// A mapping that the ranks of a host share. It has a name in /dev/shm only while they attach, so
-// nothing is left there however the job ends, and freeing it waits for no peer.
+// A mapping that the ranks of a host share. It is a System V segment that is marked for removal as
+// it is made, so nothing is left however the job ends, and freeing it waits for no peer.
 #pragma once
 
 #include <cstddef>
@@ -10,21 +10,23 @@ namespace gradwire {
 
 class SharedMemory {
  public:
-  /// Creates the zeroed segment `name`, or attaches to it. A failure is reported by problem().
-  SharedMemory(std::string name, std::size_t bytes);
-  /// Removes the name: destroy this once every rank has attached. The mapping lives on.
-  ~SharedMemory();
-  SharedMemory(const SharedMemory&) = delete;
-  SharedMemory& operator=(const SharedMemory&) = delete;
+  /// Creates a zeroed segment. Both report a failure through problem().
+  explicit SharedMemory(std::size_t bytes);
+  /// Attaches to the segment that has this key(), while its creator holds it.
+  SharedMemory(std::size_t bytes, const std::string& key);
 
   /// Null after a failure.
   [[nodiscard]] const std::shared_ptr<void>& mapping() const { return mapping_; }
+  /// Empty after a failure.
+  [[nodiscard]] const std::string& key() const { return key_; }
   /// Why there is no mapping, or empty.
   [[nodiscard]] const std::string& problem() const { return problem_; }
 
  private:
-  std::string name_;
+  void attach(int id);
+
   std::shared_ptr<void> mapping_;
+  std::string key_;
   std::string problem_;
 };
 

@@ -19,7 +19,7 @@ namespace gradwire {
 class SharedRing {
  public:
   /// At most this many leases may be open, counted from the oldest.
-  static constexpr std::size_t kMaxLeases = 64;
+  static constexpr std::size_t kMaxLeases = 1024;
 
   struct Lease {
     std::uint64_t number;

@@ -104,7 +104,7 @@ Duration Communicator::measure_latency() {
   if (size_ == 1) return {};
   // One barrier can end at once for the last rank to enter it; two in a row cannot.
   Duration fastest = Duration::max();
-  for (int attempt = 0; attempt < 4; ++attempt) {
+  for (int attempt = 0; attempt < (fastest < 20ms ? 4 : 2); ++attempt) {
     const TimePoint start = Clock::now();
     for (int barrier = 0; barrier < 2; ++barrier) {
       MPI_Request request = MPI_REQUEST_NULL;
@@ -114,7 +114,12 @@ Duration Communicator::measure_latency() {
     fastest = std::min<Duration>(fastest, Clock::now() - start);
   }
   const auto hops = static_cast<int>(std::bit_width(static_cast<unsigned>(size_ - 1)));
-  return fastest / (2 * hops);
+  std::int64_t& nanoseconds = lend(std::int64_t{fastest.count()} / (std::int64_t{2} * hops));
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &nanoseconds, 1, MPI_INT64_T, MPI_MAX, comm_, &request),
+            "MPI_Iallreduce");
+  wait(request, "starting");
+  return Duration(nanoseconds);
 }
 
 }  // namespace gradwire

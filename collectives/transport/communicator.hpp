@@ -36,7 +36,7 @@ class Communicator {
   std::vector<std::string> gather(const std::string& text);
   /// The lowest rank that can share memory with this one.
   int host_leader();
-  /// The time that a small message takes one way, roughly.
+  /// The time that a small message takes one way, roughly. The same on every rank.
   Duration measure_latency();
 
   /// Memory for a collective to work on. MPI cannot cancel one, so it outlives a timeout.

@@ -77,8 +77,13 @@ void require_launcher_and_mpi_agree() {
 
   constexpr const char* kSlurm = "start the job with `srun --mpi=pmix`, or with mpirun";
   constexpr const char* kForeign = "use the mpirun of the MPI library that gradwire was built with";
-  // A batch script sees SLURM_NTASKS too, and may rightly run a single process.
-  const bool slurm_task = std::getenv("SLURM_STEP_ID") != nullptr || number_in("SLURM_PROCID") > 0;
+  // A batch script sees SLURM_NTASKS too, and may rightly run a single process. So does the shell
+  // of salloc, which is a step of one task with a number of its own.
+  constexpr double kInteractiveStep = 0xfffffffa;
+  const bool is_in_step =
+      std::getenv("SLURM_STEP_ID") != nullptr && number_in("SLURM_STEP_ID") != kInteractiveStep;
+  const bool slurm_task =
+      number_in("SLURM_PROCID") > 0 || (is_in_step && number_in("SLURM_STEP_NUM_TASKS") != 1);
   const std::pair<const char*, const char*> launchers[] = {
       // NOLINT(modernize-avoid-c-arrays)
       {"OMPI_COMM_WORLD_SIZE", kForeign},

@@ -55,7 +55,8 @@ MpiTransport::MpiTransport(std::unique_ptr<Communicator> communicator,
       requests_(1, MPI_REQUEST_NULL),
       transfers_(1),
       mailbox_(allocate_bytes(kFragmentBytes)),
-      messages_posted_(doorbells_.size()) {
+      messages_posted_(doorbells_.size()),
+      messages_from_(doorbells_.size()) {
   int* highest_tag = nullptr;
   int found = 0;
   check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest_tag), &found),
@@ -71,8 +72,9 @@ void MpiTransport::listen() {
 }
 
 MPI_Request* MpiTransport::track(Transfer transfer) {
-  ++transfer.pending->transfers;
-  transfers_.push_back(std::move(transfer));
+  // The two stay in step, even if memory runs out.
+  if (requests_.size() == requests_.capacity()) requests_.reserve(2 * requests_.size());
+  ++transfers_.emplace_back(std::move(transfer)).pending->transfers;
   return &requests_.emplace_back(MPI_REQUEST_NULL);
 }
 
@@ -151,6 +153,7 @@ bool MpiTransport::poll(const Deliver& deliver) {
     --transfer.pending->transfers;
     if (transfer.received_bytes != nullptr) {
       *transfer.received_bytes = length_of(status);
+      ++messages_from_[static_cast<std::size_t>(status.MPI_SOURCE)];
       wake(status.MPI_SOURCE);  // inside a host, a large send ends only when it has been read
     }
   }
@@ -168,6 +171,7 @@ bool MpiTransport::poll(const Deliver& deliver) {
 void MpiTransport::open_mail(const MPI_Status& status, const Deliver& deliver) {
   const int source = status.MPI_SOURCE;
   const ConstBytes fragment(mailbox_.get(), length_of(status));
+  ++messages_from_[static_cast<std::size_t>(source)];
   const bool last = fragment.size() < kFragmentBytes;
   if (last) ++messages_received_;
   if (last && !partial_mail_.contains(source)) {

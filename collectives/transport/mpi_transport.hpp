@@ -31,6 +31,9 @@ class MpiTransport final : public Transport {
   void post(int peer, std::vector<std::byte> message) override;
   void allreduce(Bytes values, DType dtype, ReduceOp op, Pending& pending) override;
   bool poll(const Deliver& deliver) override;
+  [[nodiscard]] std::uint64_t messages_from(int peer) const override {
+    return messages_from_[static_cast<std::size_t>(peer)];
+  }
   [[nodiscard]] bool flushed() const override { return outgoing_mail_.transfers == 0; }
   void wake(int peer) override;
 
@@ -61,6 +64,7 @@ class MpiTransport final : public Transport {
   std::unordered_map<int, std::vector<std::byte>> partial_mail_;
   Pending outgoing_mail_;
   std::vector<std::uint64_t> messages_posted_;
+  std::vector<std::uint64_t> messages_from_;
   std::uint64_t messages_received_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -45,6 +46,9 @@ class Transport {
 
   /// Advances transfers and delivers posted messages. Returns whether anything ended or arrived.
   virtual bool poll(const Deliver& deliver) = 0;
+
+  /// Grows whenever anything arrives from the peer, if only part of a posted message.
+  [[nodiscard]] virtual std::uint64_t messages_from(int peer) const = 0;
 
   /// Whether every posted message has left this rank.
   [[nodiscard]] virtual bool flushed() const = 0;

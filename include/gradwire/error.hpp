@@ -47,4 +47,10 @@ class TransportError : public Error {
   using Error::Error;
 };
 
+/// The runtime could not allocate memory for work that was under way. Fatal, like TimeoutError.
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace gradwire

@@ -1,4 +1,4 @@
-// The collective operations of a set of ranks. A Runtime is the group of all of them.
+// The operations of a set of ranks. A Runtime is the group of all of them.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@
 namespace gradwire {
 
 class Lane;
+struct Message;
 struct Operation;
 
 struct OpOptions {
@@ -38,6 +39,13 @@ struct ReduceOptions {
   Compression compression{};
   /// For a named allreduce of floating-point values: lets squared_norm list it.
   bool in_norm = false;
+};
+
+struct SendOptions {
+  /// From 0 up. The n-th send of a tag to a rank meets its n-th recv of that tag from this one.
+  int tag = 0;
+  /// In one order with the collectives and the stores.
+  int priority = 0;
 };
 
 /// Any thread may call any method. Leave a tensor alone until its operation has ended.
@@ -84,6 +92,19 @@ class Group {
   /// queued, on the sketch's stream.
   void add_to_sketch(const TensorView& sketch, const TensorView& tensor, std::uint64_t seed) const;
 
+  /// To the rank at position `to`, and no other takes part. It ends once that rank has called recv,
+  /// with as many elements of the same type, and the values have left the tensor.
+  Handle send_async(TensorView input, int to, SendOptions options = {});
+  void send(TensorView input, int to, SendOptions options = {});
+  /// From the rank at position `from`, or from any. The blocking form returns the sender's
+  /// position.
+  Handle recv_async(TensorView out, std::optional<int> from, int tag = 0);
+  int recv(TensorView out, std::optional<int> from, int tag = 0);
+
+  /// How long this rank lets the group's operations wait, in place of the job's timeout; 0 for
+  /// ever. As with that, running out of it ends the job.
+  void set_timeout(double seconds);
+
   Handle barrier_async();
   void barrier();
 
@@ -115,6 +136,7 @@ class Group {
   Group(std::shared_ptr<Driver> driver, std::vector<int> ranks);
   [[nodiscard]] Lane& lane() const;
   Handle submit(std::shared_ptr<Operation> operation, bool will_wait);
+  Handle submit(std::shared_ptr<Message> message);
 
   std::shared_ptr<Driver> driver_;
   std::vector<int> ranks_;

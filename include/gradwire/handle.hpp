@@ -39,6 +39,9 @@ class Handle {
   /// Waits, then gives the rows that each rank contributed to an allgather or an alltoall.
   [[nodiscard]] std::vector<std::int64_t> received_splits() const;
 
+  /// Waits, then gives the position of the rank that a recv got its values from.
+  [[nodiscard]] int sender() const;
+
   /// Calls `callback` once, with the error or null, when the operation ends: at once if it has.
   /// It runs on the thread that drives communication, so it must be short. It may submit
   /// operations, but must not wait for one.

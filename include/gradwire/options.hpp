@@ -30,6 +30,8 @@ struct Options {
   std::optional<double> stall_warning_seconds{};
   /// 1800 by default; 0 for never.
   std::optional<double> timeout_seconds{};
+  /// How long a rank may give no sign of life. 0, the default, for no limit.
+  std::optional<double> peer_timeout_seconds{};
   /// A file that receives a trace of every tensor.
   std::optional<std::string> timeline{};
   /// "trace", "debug", "info", "warning" (the default), "error" or "off".

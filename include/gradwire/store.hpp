@@ -213,6 +213,9 @@ class KVStore {
 
   /// Collective, on a folder that all ranks share. The checkpoint there is replaced atomically.
   void save(const std::string& folder, SaveOptions options = {});
+  /// Collective, for hosts that share no disk: each rank writes its shard into a new folder of its
+  /// own. Those folders, merged, are a checkpoint once the returned text is their `manifest.json`.
+  [[nodiscard]] std::string save_shard(const std::string& folder);
   /// Collective. Restores the optimizer, the codecs and the saved keys, making those it must.
   void load(const std::string& folder, LoadOptions options = {});
 

@@ -8,6 +8,8 @@
 
 #include "collectives/device/norm.hpp"
 #include "collectives/reduce/squares.hpp"
+#include "runtime/api/access.hpp"
+#include "runtime/api/messages.hpp"
 #include "runtime/api/operations.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/lane/lane.hpp"
@@ -111,6 +113,40 @@ void Group::add_to_sketch(const TensorView& sketch, const TensorView& tensor,
   }
   driver_->require_running();
   gpu::add_to_sketch(*driver_->gpu().bind(tensor.device.index), sketch, tensor, seed);
+}
+
+Handle Group::submit(std::shared_ptr<Message> message) {
+  driver_->enqueue([lane = GroupAccess::lane(*this), message] { lane->submit(message); });
+  return {std::move(message), driver_};
+}
+
+Handle Group::send_async(TensorView input, int to, SendOptions options) {
+  driver_->require_running();
+  return submit(make_send(std::move(input), to, size(), options, driver_->gpu()));
+}
+
+void Group::send(TensorView input, int to, SendOptions options) {
+  send_async(std::move(input), to, options).wait();
+}
+
+Handle Group::recv_async(TensorView out, std::optional<int> from, int tag) {
+  driver_->require_running();
+  return submit(make_recv(std::move(out), from, size(), tag, driver_->gpu()));
+}
+
+int Group::recv(TensorView out, std::optional<int> from, int tag) {
+  return recv_async(std::move(out), from, tag).sender();
+}
+
+void Group::set_timeout(double seconds) {
+  if (!(seconds >= 0)) {
+    throw InvalidArgument(fmt::format("a timeout must be 0 or more seconds, not {}", seconds));
+  }
+  std::ignore = lane();
+  constexpr double kForever = 1e9;  // beyond this, a deadline in nanoseconds could overflow
+  driver_->with_coordinator([&](Coordinator& coordinator) {
+    coordinator.set_timeout(channel_, from_seconds(std::min(seconds, kForever)));
+  });
 }
 
 Handle Group::barrier_async() { return submit(make_barrier(), false); }

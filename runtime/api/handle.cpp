@@ -47,6 +47,12 @@ std::vector<std::int64_t> Handle::received_splits() const {
   return completion_->received_splits;
 }
 
+int Handle::sender() const {
+  wait();
+  if (completion_->sender < 0) throw InvalidArgument("only a recv has a sender");
+  return completion_->sender;
+}
+
 void Handle::on_done(std::function<void(std::exception_ptr)> callback) const {
   completion_->on_done(std::move(callback));
 }

@@ -24,23 +24,6 @@ std::string place_of(const TensorView& tensor) {
   return fmt::format("GPU {}", tensor.device.index);
 }
 
-void check_output(const TensorView& out, const TensorView& input) {
-  const DType dtype = input.dtype;
-  validate(out);
-  if (place_of(out) != place_of(input)) {
-    refuse("the output is on {}, but the input is on {}", place_of(out), place_of(input));
-  }
-  if (out.read_only) refuse("the output is read-only");
-  if (out.dtype != dtype) {
-    refuse("the output is {}, but the input is {}", to_string(out.dtype), to_string(dtype));
-  }
-  for (std::size_t i = 0; i < out.strides.size() && out.count() > 0; ++i) {
-    if (out.strides[i] == 0 && out.shape[i] > 1) {
-      refuse("the output repeats its elements along dimension {}: give it memory of its own", i);
-    }
-  }
-}
-
 void check_output_shape(const Operation& operation, const Shape& expected) {
   if (operation.out && operation.out->shape != expected) {
     refuse("the output has shape {}, but the result has shape {}", to_string(operation.out->shape),
@@ -150,6 +133,23 @@ void require_rows(const Operation& operation) {
 }
 
 }  // namespace
+
+void check_output(const TensorView& out, const TensorView& input) {
+  const DType dtype = input.dtype;
+  validate(out);
+  if (place_of(out) != place_of(input)) {
+    refuse("the output is on {}, but the input is on {}", place_of(out), place_of(input));
+  }
+  if (out.read_only) refuse("the output is read-only");
+  if (out.dtype != dtype) {
+    refuse("the output is {}, but the input is {}", to_string(out.dtype), to_string(dtype));
+  }
+  for (std::size_t i = 0; i < out.strides.size() && out.count() > 0; ++i) {
+    if (out.strides[i] == 0 && out.shape[i] > 1) {
+      refuse("the output repeats its elements along dimension {}: give it memory of its own", i);
+    }
+  }
+}
 
 OperationPtr make_allreduce(TensorView input, ReduceOptions options) {
   return make_operation(OpKind::kAllreduce, std::move(input), options, [&](Operation& operation) {

@@ -23,6 +23,9 @@ OperationPtr make_barrier();
 OperationPtr make_norm(std::vector<std::string> members, std::string name,
                        std::optional<TensorView> out);
 
+/// That `out` can take a result of the type of `input`, and where that is.
+void check_output(const TensorView& out, const TensorView& input);
+
 /// For Group::add_to_sketch, which is no operation.
 void check_sketching(const TensorView& sketch, const TensorView& tensor);
 

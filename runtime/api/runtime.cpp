@@ -25,10 +25,13 @@ std::vector<int> all_ranks(const Driver& driver) {
 
 // The same on every rank. Inside one host a small ring stays in the cache; between hosts a slice
 // keeps its place while it crosses the network, so the ring must hold the window.
-std::size_t ring_bytes_for(const Topology& placement, const PaceSettings& pace) {
-  if (placement.hosts() == 1) return 2 * Pacer({.ranks = placement.size()}, {}).slice_bytes();
-  const std::size_t wanted = 4 * Pacer({.ranks = placement.size()}, pace).slice_bytes();
-  return round_up(std::clamp(wanted, std::size_t{8} << 20, std::size_t{32} << 20), 4096);
+std::size_t ring_bytes_for(const Topology& placement, const Connection& connection) {
+  if (placement.hosts() == 1) return round_up(2 * host_slice_bytes(placement.size()), 4096);
+  constexpr std::size_t kMiB = std::size_t{1} << 20;
+  if (connection.placement.latency >= 10 * kLongDelay) return 64 * kMiB;
+  const std::size_t wanted = connection.settings.pace.slice_bytes.value_or(
+      static_cast<std::size_t>(placement.size()) * (32 << 10));
+  return round_up(std::clamp(4 * wanted, 8 * kMiB, 32 * kMiB), 4096);
 }
 
 // Inside one host a slice streams through the ring. It may be long, and is cheaper for that.
@@ -37,8 +40,8 @@ void fit_slices_to_ring(PlanRules& rules, const Topology& placement, const PaceS
   if (placement.hosts() > 1) {
     rules.max_dense_slice_bytes = ring_bytes / 4;
   } else if (!pace.slice_bytes) {
-    const Pacer pacer({.ranks = placement.size()}, pace);
-    rules.dense_limits = {8 * pacer.slice_bytes(), pacer.limits(pacer.slice_bytes()).fusion_bytes};
+    const std::size_t slice_bytes = host_slice_bytes(placement.size());
+    rules.dense_limits = {8 * slice_bytes, pace.limits(slice_bytes).fusion_bytes};
   }
 }
 
@@ -112,7 +115,7 @@ void Runtime::open(Group& group) {
   const Connection& connection = driver_->connection();
   int block = 0;
   while (tag_blocks_.contains(block)) ++block;
-  if (block >= connection.transport->max_tag() / kTagsPerGroup) {
+  if (block >= connection.transport->max_tag() / tags_per_group(*connection.transport)) {
     throw InvalidArgument(fmt::format("this MPI has tags for {} groups: remove one first", block));
   }
   driver_->with_coordinator([&](Coordinator& coordinator) {
@@ -125,15 +128,18 @@ void Runtime::open(Group& group) {
   const Topology* placement = group.lane_ ? &group.lane_->fabric().placement : nullptr;
   const bool wanted = placement != nullptr && connection.settings.shared_memory &&
                       placement->hosts() < placement->size();
-  const std::size_t ring_bytes = wanted ? ring_bytes_for(*placement, connection.settings.pace) : 0;
+  const std::size_t ring_bytes = wanted ? ring_bytes_for(*placement, connection) : 0;
   const int neighbours = wanted ? static_cast<int>(placement->neighbours().size()) : 1;
-  if (neighbours > 1) {
-    segment.emplace(connection.segment_prefix + std::to_string(group.channel_),
-                    SharedRing::mapping_bytes(neighbours, ring_bytes));
-  }
+  const std::size_t segment_bytes = SharedRing::mapping_bytes(neighbours, ring_bytes);
+  const int creator =
+      neighbours > 1 ? group.ranks_[static_cast<std::size_t>(placement->neighbours().front())] : -1;
+  if (creator == rank()) segment.emplace(segment_bytes);
+  // Once this returns, every member has opened its lane.
+  const auto keys = gather_text("gradwire.open_group", segment ? segment->key() : "");
+  if (creator >= 0 && !segment)
+    segment.emplace(segment_bytes, keys[static_cast<std::size_t>(creator)]);
 
-  // Once this returns, every member has opened its lane and attached its ring, or failed to.
-  const auto problems = gather_text("gradwire.open_group", segment ? segment->problem() : "");
+  const auto problems = gather_text("gradwire.attach", segment ? segment->problem() : "");
   const auto problem = std::find_if(problems.begin(), problems.end(),
                                     [](const std::string& text) { return !text.empty(); });
   std::string status = wanted                              ? "in use"
@@ -158,6 +164,9 @@ void Runtime::open(Group& group) {
 }
 
 Group Runtime::new_group(std::vector<int> ranks) {
+  if (std::ssize(ranks) > size()) {
+    throw InvalidArgument(fmt::format("a group cannot have more than the job's {} ranks", size()));
+  }
   std::sort(ranks.begin(), ranks.end());
   const std::string listed = fmt::format("[{}]", fmt::join(ranks, ", "));
   if (ranks.empty() || ranks.front() < 0 || ranks.back() >= size() ||

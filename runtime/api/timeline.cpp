@@ -2,6 +2,7 @@
 
 #include "runtime/timeline/timeline.hpp"
 
+#include "common/text.hpp"
 #include "gradwire/runtime.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/timeline/trace_file.hpp"
@@ -9,6 +10,7 @@
 namespace gradwire {
 
 void Runtime::start_timeline(const std::string& path) {
+  check_path(path);
   stop_timeline();
   std::shared_ptr<TraceFile> file;
   const auto open_timeline = [&](Coordinator& coordinator) {

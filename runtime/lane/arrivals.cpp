@@ -54,12 +54,6 @@ Arrivals::Operations Arrivals::take_ready(bool streams_can_wait) {
   return ready;
 }
 
-Arrivals::Operations Arrivals::abandon() {
-  Operations all = waiting();
-  by_source_.clear();
-  return all;
-}
-
 bool Arrivals::has_hurried_slices() const {
   return std::ranges::any_of(hurried_, [](const Operation* operation) {
     return operation->agreed_at != TimePoint::max();

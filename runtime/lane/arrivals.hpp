@@ -29,8 +29,6 @@ class Arrivals {
   /// Removes and returns those that may be negotiated. It asks only after the first of each stream.
   Operations take_ready(bool streams_can_wait);
   [[nodiscard]] Operations waiting() const;
-  /// Gives up those that are being kept.
-  Operations abandon();
 
   /// Whether a caller waits only for the slices of an agreed operation to be issued.
   [[nodiscard]] bool has_hurried_slices() const;

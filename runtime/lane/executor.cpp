@@ -1,17 +1,39 @@
 #include "runtime/lane/executor.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "collectives/device/link.hpp"
+#include "runtime/out_of_memory.hpp"
 #include "runtime/timeline/timeline.hpp"
 
 namespace gradwire {
 namespace {
 
+// Slices that need no peer end at once, and would never fill the window.
+constexpr std::size_t kMostSlicesInStep = 64;
+
 JobShape shape_of(const Topology& placement, Duration latency) {
   return {placement.size(), placement.hosts(), static_cast<int>(placement.neighbours().size()),
           latency};
+}
+
+/// A staged slice counts half, because it spends about half its life on the GPU and the bus.
+std::size_t bytes_in_window(const Slice& slice, bool on_device) {
+  return on_device ? slice.bytes / 2 : slice.bytes;
+}
+
+/// Names the operation if `work` runs out of memory.
+template <class Work>
+auto on_behalf_of(const RunningOperation& running, Work work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc& failure) {
+    throw out_of_memory(failure, fmt::format("{} ({})", quote_name(running.agreed.name),
+                                             to_string(running.agreed.descriptor())));
+  }
 }
 
 }  // namespace
@@ -25,36 +47,67 @@ Executor::Executor(ServiceHost& host, Fabric& fabric, gpu::Link& link, OnEnd on_
       host_runner_(make_host_runner(fabric.placement.rank())),
       device_runner_(make_device_runner(host.gpu(), link, *host_runner_, std::move(on_queued))),
       schedule_(host.policy()),
-      pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()),
+      flow_(host.window(), shape_of(fabric.placement, host.shape().latency), host.pace_settings()),
       nccl_pacer_(shape_of(fabric.placement, host.shape().latency), host.pace_settings()) {}
+
+void Executor::follow_delays() {
+  if (std::exchange(delays_version_, host_.delays_version()) == delays_version_) return;
+  Duration longest{};
+  for (const int peer : fabric_.job_ranks) longest = std::max(longest, host_.delay_to(peer));
+  flow_.set_delay(longest);
+}
 
 void Executor::fill(Ballot& ballot, int steps) {
   // A ballot queues behind the slices in flight at each hop. This much slack keeps the link busy
   // meanwhile; more would only put slices ahead of whatever the vote brings. Beyond two hops it is
-  // quicker to let the queues drain, after which a hop takes only its latency.
-  const std::size_t window_slices = divide_up(pacer_.window_bytes(), pacer_.slice_bytes());
+  // quicker to let the queues drain, after which a hop takes only its delay.
+  announced_slice_bytes_ = ballot.slice_bytes = flow_.slice_bytes();
+  const std::size_t queued_slices = divide_up(flow_.queued_bytes(), ballot.slice_bytes);
   // The half of a norm passes a link's queue once, not twice, so two windows go by in those hops.
   const bool in_halves = !idle() && slice_.stage != Stage::kNone && steps > 1;
   const std::size_t thirds = in_halves ? 6 : static_cast<std::size_t>(std::min(steps, 2));
-  ballot.position = schedule_.promise(divide_up(window_slices * thirds, 3));
-  ballot.slice_bytes = pacer_.slice_bytes();
-  pacer_.on_announce(host_.now());
+  const std::size_t on_the_way = flow_.bytes_in_a_delay() * static_cast<std::size_t>(steps);
+  ballot.position =
+      schedule_.promise(divide_up(queued_slices * thirds, 3) + on_the_way / ballot.slice_bytes);
+  if (fabric_.placement.hosts() > 1) host_.window().pacer().on_announce(host_.now());
   if (link_.uses_nccl()) ballot.nccl_slice_bytes = nccl_pacer_.slice_bytes();
+}
+
+bool Executor::wants_other_slices() const {
+  if (schedule_.empty() || nccl_slices_in_flight_ > 0) return false;
+  const std::size_t wanted = flow_.slice_bytes();
+  return 2 * std::max(wanted, announced_slice_bytes_) >=
+         3 * std::min(wanted, announced_slice_bytes_);
 }
 
 void Executor::admit(const Ballot& merged, std::vector<AgreedOperation>&& operations) {
   if (idle()) last_progress_ = host_.now();
+  const PaceSettings pace = host_.pace_settings();
   PlanContext context{fabric_.placement, rules_, merged.slice_bytes, std::nullopt};
-  if (merged.nccl_slice_bytes > 0) context.nccl_limits = pacer_.limits(merged.nccl_slice_bytes);
+  if (merged.nccl_slice_bytes > 0) context.nccl_limits = pace.limits(merged.nccl_slice_bytes);
   std::vector<QueuedOperation> batch;
   batch.reserve(operations.size());
-  // Allocating a result can fail. All are filed first, so that the failure finds and ends them.
-  const OperationId first = next_id_;
   for (AgreedOperation& agreed : operations) {
-    running_.emplace(next_id_++, RunningOperation{std::move(agreed)});
+    const OperationId id = next_id_++;
+    RunningOperation& running =
+        running_.emplace(id, RunningOperation{std::move(agreed)}).first->second;
+    on_behalf_of(running, [&] { start(id, context, batch); });
+    if (!running.agreed.inputs.empty()) finish_at_once(id);
   }
-  for (OperationId id = first; id < next_id_; ++id) start(id, context, batch);
-  schedule_.admit(merged.position, std::move(batch), pacer_.limits(merged.slice_bytes));
+  schedule_.admit(merged.position, std::move(batch), pace.limits(merged.slice_bytes));
+}
+
+void Executor::finish_at_once(OperationId id) {
+  RunningOperation& running = running_.at(id);
+  Collective whole = running.plan->collective;
+  running.plan->add_to(whole, running.tensors, {0, running.plan->queued.units});
+  std::vector<ConstBytes> inputs;
+  inputs.reserve(running.agreed.inputs.size());
+  for (const auto& [rank, input] : running.agreed.inputs) inputs.emplace_back(input);
+  finish_from_inputs(fabric_, whole, std::move(inputs));
+  running.runner->deliver(running);
+  on_end_(*running.submitted(), running.error);
+  running_.erase(id);
 }
 
 void Executor::start(OperationId id, const PlanContext& context,
@@ -82,6 +135,7 @@ void Executor::start(OperationId id, const PlanContext& context,
     on_device |= member->are_on_gpu;
   }
   (on_device ? device_runner_ : host_runner_)->open(running);
+  if (!running.agreed.inputs.empty()) return;
 
   running.units_left = std::max<std::size_t>(queued.units, 1) * (plan.in_halves ? 2 : 1);
   batch.push_back(queued);
@@ -89,13 +143,16 @@ void Executor::start(OperationId id, const PlanContext& context,
 }
 
 bool Executor::has_room(bool is_hurried) const {
-  if (in_flight_.size() >= kMaxSlicesInFlight) return false;
+  if (in_flight_.size() >= fabric_.max_slices) return false;
   if (!nccl_pacer_.has_room(nccl_slices_in_flight_, nccl_bytes_in_flight_, is_hurried))
     return false;
+  if (in_flight_.size() == nccl_slices_in_flight_) return true;
   // The margin lets a small, urgent slice into a window that large ones have filled.
-  const std::size_t next = std::min(schedule_.next_bytes(), pacer_.slice_bytes());
-  const std::size_t margin = next < pacer_.slice_bytes() / 4 ? pacer_.slice_bytes() : 0;
-  return in_flight_.empty() || bytes_in_flight_ + next <= pacer_.window_bytes() + margin;
+  const std::size_t usual = flow_.slice_bytes();
+  const std::size_t next = std::min(schedule_.next_bytes(), usual);
+  const std::size_t margin = next < usual / 4 ? usual : 0;
+  const double share = static_cast<double>(flow_.window_bytes()) * flow_.share(priority_);
+  return flow_.bytes_in_flight() + next <= static_cast<std::size_t>(share) + margin;
 }
 
 void Executor::enter_window(const Slice& slice) {
@@ -106,13 +163,12 @@ void Executor::enter_window(const Slice& slice) {
     nccl_bytes_in_flight_ += slice.bytes;
     return;
   }
-  bytes_in_flight_ += is_on_device(running) ? slice.bytes / 2 : slice.bytes;
-  pacer_.on_start(host_.now());
+  flow_.on_start(host_.now(), bytes_in_window(slice, is_on_device(running)));
 }
 
-void Executor::leave_window(const InFlight& ended, std::size_t link_bytes) {
+void Executor::leave_window(InFlight& ended) {
   const Slice& slice = ended.slice;
-  const RunningOperation& running = running_.at(slice.segments.front().operation);
+  const RunningOperation& running = *ended.first;
   // The time of a slice that waited for its tensor to be computed says nothing of the link.
   const Operation* const last = running_.at(slice.segments.back().operation).submitted();
   const bool waited = last != nullptr && last->readiness;
@@ -125,25 +181,31 @@ void Executor::leave_window(const InFlight& ended, std::size_t link_bytes) {
     nccl_bytes_in_flight_ -= slice.bytes;
     return nccl_pacer_.on_finish(ended.issued_at, host_.now(), waited ? 0 : slice.bytes);
   }
-  bytes_in_flight_ -= is_on_device(running) ? slice.bytes / 2 : slice.bytes;
-  pacer_.on_finish(host_.now(), link_bytes);
+  const Traffic& traffic = ended.exchange.traffic();
+  const std::size_t link_bytes = std::max(traffic.link_sent_bytes, traffic.link_received_bytes);
+  flow_.on_finish(now, {bytes_in_window(slice, is_on_device(running)), link_bytes,
+                        traffic.hops * (is_on_device(running) ? 2 : 1),
+                        traffic.largest_link_message_bytes > kMostEagerBytes, ended.issued_at});
 }
 
 bool Executor::step(bool is_hurried) {
   if (device_slices_in_flight_ > 0) link_.check();
   bool progressed = false;
   for (std::unique_ptr<InFlight>& place : in_flight_) {
-    if (!place || !place->exchange.advance()) continue;
+    if (!place || !on_behalf_of(*place->first, [&] { return place->exchange.advance(); })) continue;
     progressed = true;
     if (place->exchange.done()) retire(place);
   }
-  // Bounded, because slices that need no peer end at once and would never fill the window.
+  follow_delays();
   for (std::size_t issued = 0;; ++issued) {
     while (!in_flight_.empty() && !in_flight_.front()) in_flight_.pop_front();
-    if (issued == kMaxSlicesInFlight || !schedule_.ready() || !has_room(is_hurried)) break;
+    if (issued == kMostSlicesInStep || !schedule_.ready()) break;
+    priority_ = schedule_.top_priority();
+    if (!has_room(is_hurried)) break;
     issue();
     progressed = true;
   }
+  flow_.demand(priority_, /*is_backlogged=*/schedule_.ready() && nccl_slices_in_flight_ == 0);
   if (progressed) last_progress_ = host_.now();
   return progressed;
 }
@@ -152,6 +214,7 @@ void Executor::issue() {
   const std::uint64_t position = schedule_.position();
   InFlight& next =
       *in_flight_.emplace_back(std::make_unique<InFlight>(fabric_, position, schedule_.pop()));
+  next.first = &running_.at(next.slice.segments.front().operation);
   enter_window(next.slice);
   const Timeline* timeline = host_.timeline();
   next.encoded_at = next.issued_at = timeline != nullptr ? timeline->now() : host_.now();
@@ -165,7 +228,8 @@ void Executor::issue() {
   if (on_issue_) on_issue_(slice_);
   ProfilerRange encoding;
   if (slice_.plan().codec && slice_.first().submitted() != nullptr) encoding.enter("encoding", {});
-  next.exchange.start(slice_.first().runner->run(next.exchange, slice_));
+  on_behalf_of(*next.first,
+               [&] { next.exchange.start(next.first->runner->run(next.exchange, slice_)); });
   encoding.end();
   // A task encodes all of this rank's values before it first waits.
   if (timeline != nullptr && next.exchange.traffic().bytes_before_compression > 0) {
@@ -197,7 +261,7 @@ void Executor::trace(Timeline& timeline, InFlight& ended) const {
 void Executor::retire(std::unique_ptr<InFlight>& place) {
   const std::unique_ptr<InFlight> ended = std::move(place);
   const Traffic& traffic = ended->exchange.traffic();
-  leave_window(*ended, std::max(traffic.link_sent_bytes, traffic.link_received_bytes));
+  leave_window(*ended);
 
   if (Timeline* timeline = host_.timeline()) trace(*timeline, *ended);
 
@@ -228,7 +292,7 @@ PollHint Executor::poll_hint() const {
   // A tensor that has the link to itself needs only that the link stay full, not prompt handling.
   // With more than two ranks a slice takes two hops, and long naps at both would let it run dry.
   const bool alone = running_.size() == 1 && schedule_.ready() && fabric_.placement.size() <= 2;
-  const Duration nap = pacer_.nap(bytes_in_flight_) * (alone ? 3 : 1);
+  const Duration nap = flow_.nap(flow_.bytes_in_flight()) * (alone ? 3 : 1);
   if (nap > Duration{}) return {PollHint::kStreaming, nap};
   return {PollHint::kWaiting};
 }

@@ -1,5 +1,5 @@
-// Issues a group's slices in the agreed order, keeps a window of them in flight, and reports the
-// operations that end.
+// Issues a group's slices in the agreed order, keeps its share of the window in flight, and reports
+// the operations that end.
 #pragma once
 
 #include <deque>
@@ -32,6 +32,8 @@ class Executor {
 
   /// Writes this rank's promise and slice size into a ballot for a vote of `steps` hops.
   void fill(Ballot& ballot, int steps);
+  /// Whether the slices under way no longer suit the link, which only a vote can change.
+  [[nodiscard]] bool wants_other_slices() const;
   void admit(const Ballot& merged, std::vector<AgreedOperation>&& operations);
 
   /// Shows each slice to `on_issue` from now on, so that the ranks' orders can be compared.
@@ -56,6 +58,7 @@ class Executor {
         : slice(std::move(issued)), exchange(fabric, position) {}
     Slice slice;
     Exchange exchange;
+    const RunningOperation* first = nullptr;
     TimePoint issued_at{};
     TimePoint encoded_at{};
     ProfilerRange range;
@@ -63,13 +66,16 @@ class Executor {
 
   /// Adds what the scheduler must queue for it to `batch`.
   void start(OperationId id, const PlanContext& context, std::vector<QueuedOperation>& batch);
+  /// Ends an operation whose inputs rode in the ballots.
+  void finish_at_once(OperationId id);
+  void follow_delays();
   [[nodiscard]] bool is_on_device(const RunningOperation& running) const {
     return running.runner == device_runner_.get();
   }
   [[nodiscard]] bool has_room(bool is_hurried) const;
   void issue();
   void enter_window(const Slice& slice);
-  void leave_window(const InFlight& ended, std::size_t link_bytes);
+  void leave_window(InFlight& ended);
   void trace(Timeline& timeline, InFlight& ended) const;
   void retire(std::unique_ptr<InFlight>& place);
 
@@ -84,14 +90,15 @@ class Executor {
   std::unique_ptr<Runner> device_runner_;
   NormTable norms_;
   SliceOrder schedule_;
-  Pacer pacer_;
+  Flow flow_;
+  std::uint64_t delays_version_ = 0;
+  std::size_t announced_slice_bytes_ = 0;
+  int priority_ = 0;
   DevicePacer nccl_pacer_;
   std::unordered_map<OperationId, RunningOperation> running_;
   OperationId next_id_ = 0;
   /// From the oldest slice in flight on. Those that have ended out of turn are null.
   std::deque<std::unique_ptr<InFlight>> in_flight_;
-  /// A staged slice counts half, because it spends about half its life on the GPU and the bus.
-  std::size_t bytes_in_flight_ = 0;
   /// Slices that are cut for NCCL have a window of their own.
   std::size_t nccl_bytes_in_flight_ = 0;
   std::size_t nccl_slices_in_flight_ = 0;

@@ -22,14 +22,27 @@ constexpr Duration kHeartbeat = 250ms;
 constexpr Duration kNapInVote = 400us;
 constexpr std::size_t kMaxLinesInReport = 12;
 
+// Each rank gets every other's values, which is worth a second exchange only while they are few.
+std::size_t riding_bytes(const ServiceHost& host, const Topology& placement) {
+  constexpr int kMostRanks = 16;
+  const int ranks = placement.size();
+  if (ranks == 1 || ranks > kMostRanks || host.policy() == Policy::kFifo) return 0;
+  const int bytes =
+      placement.hosts() == 1 ? 512 / ranks : (16 << 10) * placement.hosts() / (ranks * (ranks - 1));
+  return std::min(static_cast<std::size_t>(bytes),
+                  host.pace_settings().slice_bytes.value_or(SIZE_MAX));
+}
+
 }  // namespace
 
 Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
-           std::unique_ptr<Fabric> fabric)
+           std::unique_ptr<Fabric> fabric, bool allreduce_by_library)
     : host_(host),
+      channel_(channel),
       fabric_(std::move(fabric)),
       link_(std::move(link)),
-      negotiator_(fabric_->job_ranks, fabric_->placement.rank()),
+      negotiator_(fabric_->job_ranks, fabric_->placement.rank(),
+                  allreduce_by_library ? 0 : riding_bytes(host, fabric_->placement)),
       voting_(host, channel, fabric_->job_ranks, fabric_->placement.rank()),
       stragglers_(fabric_->job_ranks, fabric_->placement.rank()),
       executor_(
@@ -39,7 +52,10 @@ Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
           },
           [this](Operation& operation) { on_queued(operation); }),
       residuals_(host.gpu()),
-      collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_) {}
+      collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_),
+      messages_(host, channel, fabric_->job_ranks) {
+  rules().allreduce_by_library = allreduce_by_library;
+}
 
 // The streams keep the next operation of this name behind this one.
 void Lane::on_queued(Operation& operation) {
@@ -82,13 +98,30 @@ void Lane::end(Operation& operation, std::exception_ptr error) {
   host_.finish(operation, std::move(error));
 }
 
+std::exception_ptr Lane::refusal() const {
+  if (failure_ || !(leaving_ || join_)) return failure_;
+  return std::make_exception_ptr(StateError(
+      leaving_ ? "this rank has shut down, or removed the group, and can submit nothing more"
+               : "this rank has called join, and can submit nothing until that returns"));
+}
+
+void Lane::submit(const std::shared_ptr<Message>& message) {
+  host_.begin(message);
+  if (auto error = refusal()) return host_.finish(*message, std::move(error));
+  host_.rouse(channel_);
+  messages_.submit(message);
+  refuse_receives_if_alone();
+}
+
+void Lane::refuse_receives_if_alone() {
+  const int left = negotiator_.left().count();
+  if (left > 0 && left + 1 >= fabric_->placement.size()) messages_.refuse_open_receives();
+}
+
 void Lane::submit(const std::shared_ptr<Operation>& operation) {
-  std::exception_ptr error = failure_;
-  if (!error && (leaving_ || join_)) {
-    error = std::make_exception_ptr(StateError(
-        leaving_ ? "this rank has shut down, or removed the group, and can submit nothing more"
-                 : "this rank has called join, and can submit nothing until that returns"));
-  }
+  host_.begin(operation);
+  host_.rouse(channel_);
+  std::exception_ptr error = refusal();
   operation->submitted_at = host_.now();
   if (!error) error = residuals_.begin_use(*operation);
   if (error) return end(*operation, error);
@@ -107,18 +140,27 @@ void Lane::negotiate(const std::shared_ptr<Operation>& operation) {
   if (error) refuse(*operation, error);
 }
 
-// A join or a leave is held back until all that was submitted before it has been put forward.
+// A join is held back until all that was submitted before it has been put forward.
 bool Lane::negotiate_held_back() {
   Arrivals::Operations ready = arrivals_.take_ready(link_->uses_nccl());
   for (auto& operation : norm_gate_.take_ready()) ready.push_back(std::move(operation));
   for (const auto& operation : ready) negotiate(operation);
   if (!holds_back() && join_) negotiator_.join();
-  if (!holds_back() && leaving_) negotiator_.leave();
   return !ready.empty();
 }
 
+// So is a leave, and until its sends and receives have ended. Once all have left, none is under
+// way.
+bool Lane::announce_leaving() {
+  if (!leaving_ || has_announced_leaving_ || holds_back() || !messages_.finished()) return false;
+  negotiator_.leave();
+  return has_announced_leaving_ = true;
+}
+
 void Lane::join(const std::shared_ptr<Completion>& completion) {
+  host_.begin(completion);
   if (failure_) return host_.finish(*completion, failure_);
+  host_.rouse(channel_);
   if (leaving_ || join_) {
     const StateError error("this rank has already called join, or has shut down");
     return host_.finish(*completion, std::make_exception_ptr(error));
@@ -143,8 +185,11 @@ void Lane::refuse_join_if_ranks_left() {
 }
 
 void Lane::leave() {
+  host_.rouse(channel_);
   collector_.leave();
-  if (!std::exchange(leaving_, true) && !holds_back()) negotiator_.leave();
+  messages_.leave();
+  leaving_ = true;
+  announce_leaving();
 }
 
 bool Lane::finished() const { return everyone_left_ && executor_.idle(); }
@@ -153,6 +198,7 @@ void Lane::on_message(int source, ConstBytes body) {
   WireReader reader(body);
   const auto mark = reader.fixed<std::uint8_t>();
   if (mark == Voting::kMark) return voting_.on_message(reader.rest());
+  if (mark == PointToPoint::kMark) return messages_.on_message(source, reader.rest());
   WireReader::require(mark == ResidualCollector::kMark);
   collector_.on_message(source, reader.rest());
 }
@@ -163,7 +209,7 @@ bool Lane::is_busy() const {
 
 bool Lane::wants_vote() const {
   if (voting_.active_since() || everyone_left_) return false;
-  if (negotiator_.has_news()) return true;
+  if (negotiator_.has_news() || executor_.wants_other_slices()) return true;
   if (const auto called = voting_.called_since()) {
     return is_busy() || host_.now() - *called >= kIdleAnswerDelay;
   }
@@ -172,6 +218,8 @@ bool Lane::wants_vote() const {
 
 bool Lane::step() {
   bool progressed = holds_back() && negotiate_held_back();
+  progressed |= messages_.step();
+  progressed |= announce_leaving();
   // A peer that calls may only be a moment ahead. If this rank's last slice ends now, it can hold
   // its answer for its own next tensor, and save the vote.
   if (voting_.called_since() && executor_.is_on_last_slice()) progressed |= executor_.step();
@@ -183,7 +231,7 @@ bool Lane::step() {
     vote_began_ = host_.now();
     progressed = true;
   }
-  if (const auto merged = voting_.advance()) {
+  if (auto merged = voting_.advance()) {
     conclude_vote(*merged);
     progressed = true;
   }
@@ -193,7 +241,7 @@ bool Lane::step() {
   return progressed;
 }
 
-void Lane::conclude_vote(const Ballot& merged) {
+void Lane::conclude_vote(Ballot& merged) {
   last_vote_ = host_.now();
   Verdicts verdicts = negotiator_.apply(merged);
   // Running out of data sooner than the others is no stall while they are still training.
@@ -215,7 +263,13 @@ void Lane::conclude_vote(const Ballot& merged) {
     end_join(nullptr);
   }
   refuse_join_if_ranks_left();
+  refuse_receives_if_alone();
   everyone_left_ = negotiator_.left().count() == fabric_->placement.size();
+}
+
+bool Lane::is_at_rest() const {
+  return poll_hint().mode == PollHint::kIdle && !voting_.called_since() && !holds_back() &&
+         !negotiator_.has_news();
 }
 
 PollHint Lane::poll_hint() const {
@@ -227,6 +281,7 @@ PollHint Lane::poll_hint() const {
   if (!arrivals_.empty()) poll_hint.merge({PollHint::kWaiting, kNapOnDevice});
   if (voting_.called_since()) poll_hint.merge({PollHint::kIdle, kIdleAnswerDelay});
   poll_hint.merge(collector_.poll_hint());
+  poll_hint.merge(messages_.poll_hint());
   return poll_hint;
 }
 
@@ -235,6 +290,7 @@ std::optional<TimePoint> Lane::waiting_since() const {
   TimePoint oldest = std::min(
       {negotiator_.waiting_since().value_or(never), voting_.active_since().value_or(never),
        executor_.waiting_since().value_or(never), collector_.waiting_since().value_or(never),
+       messages_.waiting_since().value_or(never),
        join_ ? std::max(joined_at_, host_.last_news()) : never});
   for (const auto& operation : arrivals_.waiting())
     oldest = std::min(oldest, operation->submitted_at);
@@ -255,6 +311,7 @@ std::string Lane::describe_wait() const {
     lines.push_back(quote_name(operation->name) + " waits for its stream on this rank's GPU");
   }
   if (collector_.waiting_since()) lines.push_back(collector_.describe_wait());
+  if (messages_.waiting_since()) lines.push_back(messages_.describe_wait());
   for (std::string& line : negotiator_.describe_waiting()) lines.push_back(std::move(line));
   if (lines.empty()) {
     return leaving_ ? "shutdown waits for the other ranks" : "negotiation waits for other ranks";
@@ -270,12 +327,14 @@ std::string Lane::describe_wait() const {
 // The executor keeps its slices, and through them the tensors that a transfer may still touch.
 void Lane::fail(const std::exception_ptr& error) {
   failure_ = error;
-  for (const auto& operation : norm_gate_.abandon()) end(*operation, error);
-  for (const auto& operation : arrivals_.abandon()) end(*operation, error);
-  for (const auto& operation : negotiator_.abandon()) end(*operation, error);
+  names_.make_void();
+  for (const auto& operation : norm_gate_.waiting()) end(*operation, error);
+  for (const auto& operation : arrivals_.waiting()) end(*operation, error);
+  for (const auto& operation : negotiator_.waiting()) end(*operation, error);
   for (const auto& operation : executor_.operations()) end(*operation, error);
   end_join(error);
   collector_.fail(error);
+  messages_.fail(error);
 }
 
 }  // namespace gradwire

@@ -61,10 +61,10 @@ NormGate::Operations NormGate::take_ready() {
   return ready;
 }
 
-NormGate::Operations NormGate::abandon() {
+NormGate::Operations NormGate::waiting() const {
   Operations kept;
-  for (Blocked& one : std::exchange(blocked_, {})) {
-    if (one.kept) kept.push_back(std::move(one.kept));
+  for (const Blocked& one : blocked_) {
+    if (one.kept) kept.push_back(one.kept);
   }
   return kept;
 }

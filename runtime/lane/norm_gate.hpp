@@ -29,8 +29,7 @@ class NormGate {
   [[nodiscard]] bool empty() const { return blocked_.empty(); }
   /// Removes and returns those that were kept, and may now be negotiated.
   Operations take_ready();
-  /// Gives up all that are kept.
-  Operations abandon();
+  [[nodiscard]] Operations waiting() const;
 
  private:
   using Set = std::unordered_set<const Operation*>;

@@ -18,6 +18,7 @@ class PendingNames {
   /// `name` is empty for an unnamed operation. Throws InvalidArgument.
   void claim(const std::string& name) {
     const std::lock_guard lock(mutex_);
+    if (is_void_) return;
     if (count_ == kMaxPendingOperations) {
       throw InvalidArgument("this rank has " + std::to_string(count_) +
                             " operations pending, which is the limit: wait for some first");
@@ -42,6 +43,13 @@ class PendingNames {
     --count_;
   }
 
+  /// The job has failed, which is what every later operation must say, whatever its name.
+  void make_void() {
+    const std::lock_guard lock(mutex_);
+    names_.clear();
+    is_void_ = true;
+  }
+
   [[nodiscard]] bool contains(const std::string& name) const {
     const std::lock_guard lock(mutex_);
     return names_.contains(name);
@@ -51,6 +59,7 @@ class PendingNames {
   mutable std::mutex mutex_;
   std::unordered_set<std::string> names_;
   std::size_t count_ = 0;
+  bool is_void_ = false;
 };
 
 }  // namespace gradwire

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/algorithm_choice.hpp"
+#include "common/caches.hpp"
 
 namespace gradwire {
 namespace {
@@ -15,8 +16,12 @@ namespace {
 // the time that encoding it keeps the coordinator from anything more urgent.
 constexpr std::size_t kMaxCodedUnitsPerRank = std::size_t{128} << 10;
 constexpr std::size_t kMaxCodedUnitsByNccl = std::size_t{8} << 20;
-// With its input, and the same on a neighbour, a result of this size fills a 32 MiB cache.
-constexpr std::size_t kBeyondCacheBytes = std::size_t{8} << 20;
+
+// With its input, and the same on a neighbour, a result of this size fills the shared cache. A
+// cache of over 32 MiB is shared with many cores that are not ours.
+std::size_t beyond_cache_bytes() {
+  return std::min(caches().shared_bytes, std::size_t{32} << 20) / 4;
+}
 
 /// Its units are the tensor's elements, in the input and in the output. With no more than that it
 /// serves a broadcast, and a barrier or a norm, which move no tensor.
@@ -52,7 +57,7 @@ class AllreducePlan final : public ElementwisePlan {
       : ElementwisePlan(Collective::kAllreduce, agreed, context) {
     const Descriptor& descriptor = agreed.descriptor();
     collective.by_library = context.rules.allreduce_by_library;
-    collective.outgrows_cache = queued.units * size_of(descriptor.dtype) >= kBeyondCacheBytes;
+    collective.outgrows_cache = queued.units * size_of(descriptor.dtype) >= beyond_cache_bytes();
     if (descriptor.in_norm) queued.stage = Stage::kSums;
     if (descriptor.compression.enabled()) {
       plan_coded(agreed, context.placement.size());
@@ -112,7 +117,8 @@ class PerRankPlan : public Plan {
     const auto row_shape = agreed.descriptor().row_shape();
     output_shape = {0};
     output_shape.insert(output_shape.end(), row_shape.begin(), row_shape.end());
-    queued.unit_bits *= std::max<std::size_t>(ranks_ - 1, 1);
+    // A slice is a message for each rank, its own included; but a pair's may be a single one.
+    queued.unit_bits *= ranks_ > 2 ? ranks_ : 1;
   }
 
   [[nodiscard]] std::size_t rank() const { return rank_; }

@@ -16,6 +16,25 @@ void intersect(std::vector<SlotWord>& into, const std::vector<SlotWord>& other) 
   std::erase_if(into, [](SlotWord word) { return word.bits == 0; });
 }
 
+void write_inputs(WireWriter& writer, const Inputs& inputs) {
+  writer.number(inputs.size());
+  for (const auto& [rank, bytes] : inputs) {
+    writer.choice(rank);
+    writer.number(bytes.size());
+    writer.raw(bytes);
+  }
+}
+
+Inputs read_inputs(WireReader& reader, int group_size) {
+  Inputs inputs;
+  for (std::size_t ranks = reader.length(); ranks > 0; --ranks) {
+    std::vector<std::byte>& input = inputs[reader.choice(group_size - 1)];
+    const ConstBytes bytes = reader.raw(reader.length());
+    input.assign(bytes.begin(), bytes.end());
+  }
+  return inputs;
+}
+
 }  // namespace
 
 void Ballot::merge(const Ballot& other) {
@@ -25,6 +44,7 @@ void Ballot::merge(const Ballot& other) {
     intersect(ready, other.ready);
   }
   abstains = abstains && other.abstains;
+  for (const auto& [slot, theirs] : other.inputs) inputs[slot].insert(theirs.begin(), theirs.end());
   for (const auto& [name, announcement] : other.announcements) {
     announcements[name].merge(announcement);
   }
@@ -43,6 +63,11 @@ void Ballot::write(WireWriter& writer) const {
     writer.number(word.index);
     writer.fixed(word.bits);
   }
+  writer.number(inputs.size());
+  for (const auto& [slot, of_slot] : inputs) {
+    writer.number(slot);
+    write_inputs(writer, of_slot);
+  }
   writer.number(announcements.size());
   for (const auto& [name, announcement] : announcements) {
     writer.text(name);
@@ -52,6 +77,7 @@ void Ballot::write(WireWriter& writer) const {
       version.descriptor.write(writer);
       version.ranks.write(writer);
     }
+    write_inputs(writer, announcement.inputs);
   }
   joined.write(writer);
   left.write(writer);
@@ -70,6 +96,10 @@ Ballot Ballot::read(WireReader& reader, int group_size) {
     word.index = reader.number(UINT32_MAX);
     word.bits = reader.fixed<std::uint64_t>();
   }
+  for (std::size_t slots = reader.length(); slots > 0; --slots) {
+    Inputs& of_slot = ballot.inputs[reader.number()];
+    of_slot = read_inputs(reader, group_size);
+  }
   for (std::size_t names = reader.length(); names > 0; --names) {
     // They come sorted, so the hint saves the search.
     auto& all = ballot.announcements;
@@ -80,6 +110,7 @@ Ballot Ballot::read(WireReader& reader, int group_size) {
       announcement.versions.push_back({std::move(descriptor), RankSet::read(reader, group_size)});
     }
     WireReader::require(!announcement.versions.empty());
+    announcement.inputs = read_inputs(reader, group_size);
   }
   ballot.joined = RankSet::read(reader, group_size);
   ballot.left = RankSet::read(reader, group_size);

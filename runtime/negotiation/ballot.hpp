@@ -29,15 +29,21 @@ void for_each_slot(const std::vector<SlotWord>& words, const Visit& visit) {
   }
 }
 
+/// The inputs of one operation that ride in ballots, by rank. They are added up only once all are
+/// there, since a merge may bring a rank's twice.
+using Inputs = std::map<int, std::vector<std::byte>>;
+
 /// The full description of a tensor that is new, or has changed.
 struct Announcement {
   /// Its place in the submission order of the rank that was earliest.
   std::uint64_t order = UINT64_MAX;
   Versions versions;
+  Inputs inputs{};
 
   void merge(const Announcement& other) {
     order = std::min(order, other.order);
     merge_versions(versions, other.versions);
+    inputs.insert(other.inputs.begin(), other.inputs.end());
   }
 };
 
@@ -53,6 +59,8 @@ struct Ballot {
   bool abstains = false;
   /// The cached tensors that are ready, ascending. Merged by AND.
   std::vector<SlotWord> ready;
+  /// Of cached tensors, by slot.
+  std::map<std::size_t, Inputs> inputs;
   std::map<std::string, Announcement> announcements;
   /// The ranks that have joined, or left, since the last vote.
   RankSet joined;

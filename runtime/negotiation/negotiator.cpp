@@ -30,21 +30,13 @@ bool describes(const Versions& versions, int rank, const Descriptor& descriptor)
          std::none_of(own + 1, versions.end(), of_rank);
 }
 
-std::vector<std::shared_ptr<Operation>> operations_in(const Verdicts& verdicts) {
-  std::vector<std::shared_ptr<Operation>> operations;
-  operations.reserve(verdicts.agreed.size() + verdicts.refused.size());
-  for (const AgreedOperation& agreed : verdicts.agreed) operations.push_back(agreed.operation);
-  for (const RefusedOperation& refused : verdicts.refused) operations.push_back(refused.operation);
-  std::erase(operations, nullptr);
-  return operations;
-}
-
 }  // namespace
 
-Negotiator::Negotiator(const std::vector<int>& job_ranks, int rank)
+Negotiator::Negotiator(const std::vector<int>& job_ranks, int rank, std::size_t riding_bytes)
     : job_ranks_(job_ranks),
       rank_(rank),
-      everyone_(RankSet::all(static_cast<int>(job_ranks.size()))) {}
+      everyone_(RankSet::all(static_cast<int>(job_ranks.size()))),
+      riders_(rank, riding_bytes) {}
 
 void Negotiator::number(Operation& operation) {
   if (operation.name.empty()) operation.name = unnamed_key(unnamed_++);
@@ -54,6 +46,7 @@ std::exception_ptr Negotiator::add(const std::shared_ptr<Operation>& operation) 
   if (auto error = error_if_needs_leavers(operation->name)) return error;
   operation->order = submitted_++;
   has_news_ = true;
+  riders_.offer(operation);
 
   const auto is_own = [&](const Version& version) {
     return version.ranks.contains(rank_) && version.descriptor == operation->descriptor;
@@ -71,6 +64,7 @@ std::exception_ptr Negotiator::add(const std::shared_ptr<Operation>& operation) 
 void Negotiator::announce(std::shared_ptr<Operation> operation) {
   next_.announcements[operation->name] = {operation->order,
                                           {{operation->descriptor, RankSet::only(rank_)}}};
+  riders_.send_again(*operation);
   waiting_.put(std::move(operation));
   has_news_ = true;
 }
@@ -98,6 +92,13 @@ Ballot Negotiator::take_ballot() {
   Ballot ballot = std::exchange(next_, {});
   ballot.abstains = has_joined_;
   ballot.ready = waiting_.slots_in_use();
+  riders_.send([&](const std::string& name, std::vector<std::byte> input) {
+    const auto announced = ballot.announcements.find(name);
+    Inputs& inputs = announced != ballot.announcements.end()
+                         ? announced->second.inputs
+                         : ballot.inputs[cache_.find(name).value()];
+    inputs.emplace(rank_, std::move(input));
+  });
   has_news_ = false;
   return ballot;
 }
@@ -105,17 +106,22 @@ Ballot Negotiator::take_ballot() {
 void Negotiator::evict(std::size_t slot) {
   if (auto operation = waiting_.take(slot)) announce(std::move(operation));
   cache_.erase(slot);
+  inputs_by_slot_.erase(slot);
 }
 
 std::shared_ptr<Operation> Negotiator::take(const std::string& name,
                                             std::optional<std::size_t> slot) {
-  if (auto operation = slot ? waiting_.take(*slot) : nullptr) return operation;
-  // It may have been announced while the vote that settles it was under way.
-  next_.announcements.erase(name);
-  return waiting_.take(name);
+  std::shared_ptr<Operation> operation = slot ? waiting_.take(*slot) : nullptr;
+  if (!operation) {
+    // It may have been announced while the vote that settles it was under way.
+    next_.announcements.erase(name);
+    operation = waiting_.take(name);
+  }
+  if (operation) riders_.remove(*operation);
+  return operation;
 }
 
-Verdicts Negotiator::apply(const Ballot& merged) {
+Verdicts Negotiator::apply(Ballot& merged) {
   Verdicts verdicts;
   left_ |= merged.left;
   joined_ |= merged.joined;
@@ -127,10 +133,15 @@ Verdicts Negotiator::apply(const Ballot& merged) {
     announced_[name].merge(announcement);
     changed.push_back(name);
   }
+  for (auto& [slot, inputs] : merged.inputs) {
+    if (cache_.holds(slot)) inputs_by_slot_[slot].merge(inputs);
+  }
   for_each_slot(merged.ready, [&](std::size_t slot) {
     if (!cache_.holds(slot)) return;  // evicted in this very vote
     cache_.touch(slot);
-    judge(cache_.at(slot).name, slot, cache_.at(slot).versions, joined_, verdicts);
+    auto inputs = inputs_by_slot_.extract(slot);
+    judge(cache_.at(slot).name, slot, cache_.at(slot).versions, joined_,
+          inputs ? std::move(inputs.mapped()) : Inputs{}, verdicts);
   });
 
   if (!left_.empty()) refuse_what_needs_leavers(verdicts);
@@ -169,7 +180,8 @@ void Negotiator::judge_announced(std::vector<std::string> names, Verdicts& verdi
       }
       continue;
     }
-    judge(name, std::nullopt, versions, std::move(absent), verdicts);
+    judge(name, std::nullopt, versions, std::move(absent), std::move(announcement.inputs),
+          verdicts);
     if (is_unnamed(name)) continue;
     if (cache_.full()) evict(cache_.least_recently_used());
     cache_.insert(name, versions);
@@ -177,22 +189,20 @@ void Negotiator::judge_announced(std::vector<std::string> names, Verdicts& verdi
 }
 
 void Negotiator::judge(const std::string& name, std::optional<std::size_t> slot,
-                       std::shared_ptr<const Versions> versions, RankSet absent,
+                       std::shared_ptr<const Versions> versions, RankSet absent, Inputs inputs,
                        Verdicts& verdicts) {
   std::shared_ptr<Operation> operation;
   if (!absent.contains(rank_)) {
     operation = take(name, slot);
     // The agreed description decides what is read of the tensor, so it must be this rank's own.
-    const bool is_own = operation && describes(*versions, rank_, operation->descriptor);
-    if (!is_own) {  // the job fails, and abandon must find what this vote has taken so far
-      if (operation) waiting_.put(operation);
-      for (const auto& taken : operations_in(verdicts)) waiting_.put(taken);
-    }
-    WireReader::require(is_own);
+    WireReader::require(operation && describes(*versions, rank_, operation->descriptor));
   }
   const Descriptor& descriptor = versions->front().descriptor;
+  if (inputs.size() < job_ranks_.size() || !absent.empty() || !Riders::can_ride(descriptor))
+    inputs.clear();
   if (can_run_without(descriptor, absent)) {
-    verdicts.agreed.push_back({name, std::move(versions), std::move(absent), std::move(operation)});
+    verdicts.agreed.push_back(
+        {name, std::move(versions), std::move(absent), std::move(operation), std::move(inputs)});
   } else if (operation) {
     const PeerError error(fmt::format("{} ({}) cannot run after {} called join", quote_name(name),
                                       to_string(descriptor), name_ranks(absent)));
@@ -267,10 +277,6 @@ std::vector<std::string> Negotiator::describe_waiting() const {
   std::vector<std::string> oldest_first;
   for (auto& [order, line] : lines) oldest_first.push_back(std::move(line));
   return oldest_first;
-}
-
-std::vector<std::shared_ptr<Operation>> Negotiator::abandon() {
-  return std::exchange(waiting_, {}).all();
 }
 
 }  // namespace gradwire

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "runtime/negotiation/ballot.hpp"
+#include "runtime/negotiation/riders.hpp"
 #include "runtime/negotiation/tensor_cache.hpp"
 #include "runtime/negotiation/waiting_room.hpp"
 
@@ -28,6 +29,8 @@ struct AgreedOperation {
   RankSet absent;
   /// Null if this rank is absent.
   std::shared_ptr<Operation> operation;
+  /// Every rank's, if they all rode in the ballots. Otherwise empty.
+  Inputs inputs{};
 };
 
 struct RefusedOperation {
@@ -45,7 +48,8 @@ struct Verdicts {
 /// Ranks are positions in the group; messages name them by `job_ranks`.
 class Negotiator {
  public:
-  Negotiator(const std::vector<int>& job_ranks, int rank);
+  /// See Riders for `riding_bytes`.
+  Negotiator(const std::vector<int>& job_ranks, int rank, std::size_t riding_bytes);
 
   /// Names an unnamed operation after its place in the order of calls. Do it before add.
   void number(Operation& operation);
@@ -63,14 +67,14 @@ class Negotiator {
   [[nodiscard]] const RankSet& joined() const { return joined_; }
 
   Ballot take_ballot();
-  Verdicts apply(const Ballot& merged);
+  /// It takes the inputs out of `merged`.
+  Verdicts apply(Ballot& merged);
 
   [[nodiscard]] std::optional<TimePoint> waiting_since() const;
   /// The announced operations and the ranks that lack each, oldest first.
   [[nodiscard]] std::vector<std::string> describe_waiting() const;
   [[nodiscard]] std::string name_ranks(const RankSet& positions) const;
-  /// Gives up all that is waiting.
-  std::vector<std::shared_ptr<Operation>> abandon();
+  [[nodiscard]] std::vector<std::shared_ptr<Operation>> waiting() const { return waiting_.all(); }
 
  private:
   void announce(std::shared_ptr<Operation> operation);
@@ -78,7 +82,8 @@ class Negotiator {
   std::shared_ptr<Operation> take(const std::string& name, std::optional<std::size_t> slot = {});
   void judge_announced(std::vector<std::string> names, Verdicts& verdicts);
   void judge(const std::string& name, std::optional<std::size_t> slot,
-             std::shared_ptr<const Versions> versions, RankSet absent, Verdicts& verdicts);
+             std::shared_ptr<const Versions> versions, RankSet absent, Inputs inputs,
+             Verdicts& verdicts);
   void refuse_what_needs_leavers(Verdicts& verdicts);
   [[nodiscard]] std::exception_ptr error_if_needs_leavers(const std::string& name) const;
   [[nodiscard]] std::exception_ptr mismatch(const std::string& name,
@@ -90,12 +95,14 @@ class Negotiator {
 
   // The same on every rank.
   TensorCache cache_;
+  std::map<std::size_t, Inputs> inputs_by_slot_;
   std::map<std::string, Announcement> announced_;
   RankSet joined_;
   RankSet left_;
 
   // This rank's own.
   WaitingRoom waiting_;
+  Riders riders_;
   /// Every step of a model submits its tensors in the order in which they got their slots.
   std::size_t likely_slot_ = 0;
   Ballot next_;

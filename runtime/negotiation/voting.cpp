@@ -5,13 +5,23 @@
 #include <utility>
 
 namespace gradwire {
+namespace {
+
+constexpr int kMostRanksInOneStep = 32;
+
+int fan_for(int ranks, Duration latency) {
+  return latency >= kLongDelay && ranks <= kMostRanksInOneStep ? std::max(ranks - 1, 1) : 1;
+}
+
+}  // namespace
 
 Voting::Voting(ServiceHost& host, Channel channel, const std::vector<int>& job_ranks, int rank)
     : host_(host),
       channel_(channel),
       job_ranks_(job_ranks),
       rank_(rank),
-      steps_(static_cast<int>(std::bit_width(job_ranks.size() - 1))) {}
+      fan_(fan_for(static_cast<int>(job_ranks.size()), host.shape().latency)),
+      steps_(fan_ > 1 ? 1 : static_cast<int>(std::bit_width(job_ranks.size() - 1))) {}
 
 void Voting::send(std::uint64_t vote, int step, const Ballot* ballot) {
   WireWriter message = ServiceHost::message(channel_);
@@ -19,9 +29,12 @@ void Voting::send(std::uint64_t vote, int step, const Ballot* ballot) {
   message.number(vote);
   message.choice(step);
   if (ballot != nullptr) ballot->write(message);
-  host_.stats().negotiation_bytes += message.bytes().size();
-  const std::size_t peer = static_cast<std::size_t>(rank_ + (1 << step)) % job_ranks_.size();
-  host_.post(job_ranks_[peer], std::move(message));
+  host_.stats().negotiation_bytes += message.bytes().size() * static_cast<std::size_t>(fan_);
+  const auto ahead = [&](int distance) {
+    return job_ranks_[static_cast<std::size_t>(rank_ + distance) % job_ranks_.size()];
+  };
+  for (int distance = 2; distance <= fan_; ++distance) host_.post(ahead(distance), message);
+  host_.post(ahead(1 << step), std::move(message));
 }
 
 // Step 0 alone would pass the news of a vote from each rank to the next, in N hops. Messages with
@@ -67,6 +80,8 @@ std::optional<Ballot> Voting::advance() {
     if (arrival == arrivals_.end()) return std::nullopt;
     merged_.merge(arrival->ballot);
     arrivals_.erase(arrival);
+    if (++heard_in_step_ < fan_) continue;
+    heard_in_step_ = 0;
     if (++step_ < steps_) send(vote_, step_, &merged_);
   }
   ++vote_;

@@ -1,5 +1,7 @@
 // Merges all ranks' ballots in log2(N) steps, with no leader: in step k a rank sends what it has
 // merged so far to the rank 2^k ahead. Any rank may start a vote, and the others follow.
+//
+// Over long links a few ranks take a single step instead, in which each sends to all.
 #pragma once
 
 #include <cstdint>
@@ -45,10 +47,13 @@ class Voting {
   Channel channel_;
   const std::vector<int>& job_ranks_;
   int rank_;
+  /// The ranks that it sends to in a step.
+  int fan_;
   int steps_;
 
   std::uint64_t vote_ = 0;
   int step_ = 0;
+  int heard_in_step_ = 0;
   Ballot merged_;
   std::optional<TimePoint> active_since_;
   std::optional<TimePoint> called_since_;

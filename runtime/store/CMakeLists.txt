@@ -18,7 +18,6 @@ gradwire_layer(gradwire_store
     service/device_leg.cpp
     service/allgather.cpp
     service/norm.cpp
-    service/outbox.cpp
     service/plan.cpp
     service/protocol.cpp
     service/round.cpp

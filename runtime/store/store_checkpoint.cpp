@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "common/text.hpp"
 #include "runtime/store/checkpoint/reader.hpp"
 #include "runtime/store/checkpoint/writer.hpp"
 #include "runtime/store/collective_call.hpp"
@@ -23,12 +24,9 @@ namespace {
 
 constexpr auto kMustBeWhole = CollectiveCall::Rounds::kMustBeWhole;
 
-std::string quoted(const std::string& folder) {
+void check_folder(const std::string& folder) {
   if (folder.empty()) throw InvalidArgument("a checkpoint needs the name of a folder");
-  if (folder.find('\0') != std::string::npos) {
-    throw InvalidArgument("the name of a checkpoint's folder cannot hold a NUL");
-  }
-  return "'" + folder + "'";
+  check_path(folder);
 }
 
 /// What the manifest needs from one shard: its file, and the progress of the keys that it holds.
@@ -106,37 +104,53 @@ void restore_codecs(const Manifest& manifest, store::Catalog& catalog) {
     catalog.set_compression(codec, std::vector{catalog.at(key)});
 }
 
+/// What a save writes. The manifest still lacks what only the other shards know.
+struct Snapshot {
+  Manifest manifest;
+  std::vector<KeySnapshot> keys;
+
+  [[nodiscard]] std::string write_own_shard(const std::string& folder, int rank) const {
+    const auto path = store::shard_path(folder, manifest.generation, rank);
+    return write_report(write_shard(path, keys, manifest.optimizer), keys);
+  }
+};
+
+Snapshot take_snapshot(CollectiveCall& call, store::Client& client) {
+  // A checkpoint would pass for whole, though it lacks a round whose loss nobody has been told of.
+  call.together([&] {
+    std::exception_ptr error;
+    client.with_service(
+        [&](StoreService& service) { error = service.worker().take_unreported_error(); });
+    if (error) std::rethrow_exception(error);
+  });
+  Snapshot snapshot{{.optimizer = client.catalog.optimizer(),
+                     .compression = client.catalog.chosen_compression(nullptr)},
+                    {}};
+  for (KeyShard& key_shard : call.key_shards()) {
+    const store::KeyInfo& key = *key_shard.info;
+    snapshot.manifest.keys.push_back({key,
+                                      key_shard.multipliers,
+                                      {},
+                                      saved_parts(key.layout),
+                                      client.catalog.chosen_compression(&key)});
+    snapshot.keys.push_back({std::move(key_shard)});
+  }
+  client.with_service([&](StoreService& service) {
+    for (KeySnapshot& key : snapshot.keys)
+      key.residual = service.worker().residual(key.key_shard.info->id);
+  });
+  return snapshot;
+}
+
 }  // namespace
 
 void KVStore::save(const std::string& folder, SaveOptions options) {
   CollectiveCall call(*client_, "save");
-  call.agree_and_settle(fmt::format("{}, overwrite={}", quoted(folder), options.overwrite),
-                        kMustBeWhole);
-  // A checkpoint would pass for whole, though it lacks a round whose loss nobody has been told of.
-  call.together([&] {
-    std::exception_ptr error;
-    client_->with_service(
-        [&](StoreService& service) { error = service.worker().take_unreported_error(); });
-    if (error) std::rethrow_exception(error);
-  });
+  check_folder(folder);
+  call.agree_and_settle(fmt::format("'{}', overwrite={}", folder, options.overwrite), kMustBeWhole);
+  Snapshot snapshot = take_snapshot(call, *client_);
+  Manifest& manifest = snapshot.manifest;
   const bool leads = client_->rank == 0;
-
-  Manifest manifest{.optimizer = client_->catalog.optimizer(),
-                    .compression = client_->catalog.chosen_compression(nullptr)};
-  std::vector<KeySnapshot> keys;
-  for (KeyShard& key_shard : call.key_shards()) {
-    const store::KeyInfo& key = *key_shard.info;
-    manifest.keys.push_back({key,
-                             key_shard.multipliers,
-                             {},
-                             saved_parts(key.layout),
-                             client_->catalog.chosen_compression(&key)});
-    keys.push_back({std::move(key_shard)});
-  }
-  client_->with_service([&](StoreService& service) {
-    for (KeySnapshot& key : keys) key.residual = service.worker().residual(key.key_shard.info->id);
-  });
-
   const auto begin = [&] {
     return std::to_string(
         leads ? store::begin_checkpoint(folder, manifest.descriptions(), options.overwrite) : 0);
@@ -144,10 +158,7 @@ void KVStore::save(const std::string& folder, SaveOptions options) {
   manifest.generation = std::stoll(call.gather(begin).front());
   std::vector<std::string> reports;
   try {
-    reports = call.gather([&] {
-      const auto path = store::shard_path(folder, manifest.generation, client_->rank);
-      return write_report(write_shard(path, keys, manifest.optimizer), keys);
-    });
+    reports = call.gather([&] { return snapshot.write_own_shard(folder, client_->rank); });
   } catch (const Error&) {
     if (leads) store::abandon_checkpoint(folder, manifest.generation);
     throw;
@@ -159,9 +170,27 @@ void KVStore::save(const std::string& folder, SaveOptions options) {
   });
 }
 
+std::string KVStore::save_shard(const std::string& folder) {
+  CollectiveCall call(*client_, "save_shard");
+  call.agree_and_settle("", kMustBeWhole);
+  Snapshot snapshot = take_snapshot(call, *client_);
+  snapshot.manifest.generation = 1;
+  for (const std::string& report : call.gather([&] {
+         check_folder(folder);
+         if (store::begin_checkpoint(folder, {}, false) != 1)
+           throw CheckpointError(fmt::format("'{}' is in use: save into a new folder", folder));
+         return snapshot.write_own_shard(folder, client_->rank);
+       })) {
+    read_report(report, snapshot.manifest);
+  }
+  return format_manifest(snapshot.manifest);
+}
+
 void KVStore::load(const std::string& folder, LoadOptions options) {
   CollectiveCall call(*client_, "load");
-  call.agree_and_settle(fmt::format("{}, strict={}", quoted(folder), options.strict), kMustBeWhole);
+  check_folder(folder);
+  // Each rank may have its own copy: their manifests are compared.
+  call.agree_and_settle(fmt::format("strict={}", options.strict), kMustBeWhole);
 
   const std::optional<Optimizer> previous = client_->catalog.optimizer();
   std::optional<Optimizer> optimizer;

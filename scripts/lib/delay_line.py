@@ -1,14 +1,16 @@
-"""Cables that take time, for netlab: `delay_line.py SECONDS NAME:NAME...`.
+"""Cables that take time, for netlab: `delay_line.py SECONDS LOSS_PERCENT NAME:NAME...`.
 
 Each pair of names becomes two tap devices, and a frame that is sent on one arrives on the other
 SECONDS later. Unlike netem, this needs no module that sandboxes' kernels often lack.
-It prints a line once the devices exist.
+Frames are lost only on their way from the second name to the first, so once on a path of two
+cables. It prints a line once the devices exist.
 """
 
 import collections
 import contextlib
 import fcntl
 import os
+import random
 import select
 import struct
 import sys
@@ -29,13 +31,14 @@ def open_tap(name: str) -> int:
     return tap
 
 
-def carry(other_end: dict[int, int], seconds: float) -> None:
+def carry(other_end: dict[int, int], seconds: float, loss: dict[int, float]) -> None:
     on_the_way: collections.deque[tuple[float, int, bytes]] = collections.deque()
     while True:
         wait = max(on_the_way[0][0] - time.monotonic(), 0) if on_the_way else None
         for tap in select.select(other_end, [], [], wait)[0]:
             frame = os.read(tap, LARGEST_FRAME)
-            on_the_way.append((time.monotonic() + seconds, other_end[tap], frame))
+            if random.random() >= loss[tap]:
+                on_the_way.append((time.monotonic() + seconds, other_end[tap], frame))
         while on_the_way and on_the_way[0][0] <= time.monotonic():
             _, tap, frame = on_the_way.popleft()
             with contextlib.suppress(OSError):  # a device that is down loses the frame
@@ -44,11 +47,13 @@ def carry(other_end: dict[int, int], seconds: float) -> None:
 
 def main() -> None:
     other_end: dict[int, int] = {}
-    for pair in sys.argv[2:]:
+    loss: dict[int, float] = {}
+    for pair in sys.argv[3:]:
         near, far = map(open_tap, pair.split(":"))
         other_end |= {near: far, far: near}
+        loss |= {near: 0, far: float(sys.argv[2]) / 100}
     print("ready", flush=True)
-    carry(other_end, float(sys.argv[1]))
+    carry(other_end, float(sys.argv[1]), loss)
 
 
 if __name__ == "__main__":

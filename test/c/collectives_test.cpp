@@ -35,6 +35,22 @@ TEST_F(Collectives, AllreduceScalesAStridedViewInPlace) {
   EXPECT_EQ(gw_local_size(runtime) * gw_cross_size(runtime) + gw_cross_rank(runtime), size);
 }
 
+TEST_F(Collectives, ASendReachesTheNextRankWhichLearnsItsSender) {
+  const Floats mine{3, static_cast<float>(rank)};
+  Floats theirs{0, 0};
+  const int before = (rank + size - 1) % size;
+  gw_handle* receiving = nullptr;
+  ASSERT_THAT(gw_set_timeout(world, 90), Succeeds());
+  ASSERT_THAT(gw_recv(world, &theirs.tensor, GW_ANY_RANK, 4, &receiving), Succeeds());
+  ASSERT_THAT(gw_send(world, &mine.tensor, (rank + 1) % size, 4, 0, nullptr), Succeeds());
+  int sender = -1;
+  EXPECT_THAT(gw_handle_sender(receiving, &sender), Succeeds());
+  gw_handle_destroy(receiving);
+  EXPECT_EQ(sender, before);
+  EXPECT_THAT(theirs.values, ElementsAre(3, before));
+  EXPECT_EQ(gw_send(world, &mine.tensor, size, 0, 0, nullptr), GW_INVALID_ARGUMENT);
+}
+
 TEST_F(Collectives, ANormCoversATensorAndASketch) {
   const Floats x{3, static_cast<float>(rank)};
   const Floats y{-2};

@@ -48,6 +48,25 @@ class GpuJob : public testing::Test {
   std::unique_ptr<Runtime> runtime_;
 };
 
+TEST_F(GpuJob, ASendWaitsForItsStreamAndEitherEndMayBeOnTheHost) {
+  Runtime& runtime = start();
+  const int next = (runtime.rank() + 1) % runtime.size();
+  const int before = (runtime.rank() + runtime.size() - 1) % runtime.size();
+  const Shape shape{300, 70};
+  const TensorView on_gpu = trainer().compute(gradient(shape, 0));
+  const TensorView on_host = gradient(shape, 0);
+  const std::vector<Handle> handles = {
+      runtime.recv_async(on_gpu, before), runtime.recv_async(on_host, before),
+      runtime.send_async(trainer().compute(gradient(shape, 1)), next),
+      runtime.send_async(trainer().compute(gradient(shape, 1)), next)};
+  for (const Handle& handle : handles) handle.wait();
+  expect_same(on_gpu, on_host);
+  for (int root = 0; root < runtime.size(); ++root) {
+    const TensorView sent = runtime.broadcast(gradient(shape, 1), root);
+    if (root == before) expect_same(on_gpu, sent);
+  }
+}
+
 class GpuCollectives : public GpuJob, public testing::WithParamInterface<Options> {};
 INSTANTIATE_TEST_SUITE_P(Routes, GpuCollectives,
                          testing::Values(Options{}, Options{.slice_bytes = 20000},

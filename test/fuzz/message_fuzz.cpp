@@ -7,6 +7,7 @@
 #include <cstring>
 #include <deque>
 
+#include "runtime/api/messages.hpp"
 #include "runtime/api/operations.hpp"
 #include "runtime/coordinator.hpp"
 #include "runtime/lane/lane.hpp"
@@ -21,8 +22,8 @@ namespace gradwire::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Message = std::vector<std::byte>;
-using Tamper = std::function<void(Message&)>;
+using Letter = std::vector<std::byte>;
+using Tamper = std::function<void(Letter&)>;
 using Completions = std::vector<std::shared_ptr<Completion>>;
 
 constexpr std::size_t kSliceBytes = 256;
@@ -31,7 +32,7 @@ class TamperingTransport final : public Transport {
  public:
   TamperingTransport(Transport& real, Tamper tamper) : real_(real), tamper_(std::move(tamper)) {}
 
-  void post(int peer, Message message) override {
+  void post(int peer, Letter message) override {
     tamper_(message);
     real_.post(peer, std::move(message));
   }
@@ -48,6 +49,9 @@ class TamperingTransport final : public Transport {
     real_.allreduce(values, dtype, op, pending);
   }
   bool poll(const Deliver& deliver) override { return real_.poll(deliver); }
+  [[nodiscard]] std::uint64_t messages_from(int peer) const override {
+    return real_.messages_from(peer);
+  }
   [[nodiscard]] bool flushed() const override { return real_.flushed(); }
   void wake(int peer) override { real_.wake(peer); }
 
@@ -105,6 +109,10 @@ class Job {
   void submit(int rank, store::Transfer transfer) {
     start(rank, transfer.completion, [&] { stores_[rank]->submit({std::move(transfer)}); });
   }
+  void submit(int rank, const std::shared_ptr<Message>& message) {
+    start(rank, message, [&] { lanes_[rank]->submit(message); });
+  }
+  [[nodiscard]] gpu::Port& gpu(int rank) { return coordinators_[rank].gpu(); }
   void join(int rank) {
     const auto joined = std::make_shared<Completion>();
     start(rank, joined, [&] { lanes_[rank]->join(joined); });
@@ -194,6 +202,19 @@ void run_collectives(Job& job) {
   }
 }
 
+void run_sends(Job& job) {
+  const int size = job.size();
+  for (const int elements : {0, 7, 300}) {
+    for (int rank = 0; rank < size; ++rank) {
+      const auto from = elements == 7 ? std::nullopt : std::optional((rank + size - 1) % size);
+      job.submit(rank,
+                 make_send(ones({elements}), (rank + 1) % size, size, {.tag = 3}, job.gpu(rank)));
+      job.submit(rank, make_recv(ones({elements}), from, size, 3, job.gpu(rank)));
+    }
+    job.finish_pending();
+  }
+}
+
 // Every rank saves, twice: the second time a question has to wait for the last rank's commit.
 void run_residuals(Job& job) {
   std::string prefix;
@@ -256,7 +277,7 @@ void fuzz_messages(std::uint64_t seeds, StoreOptions options,
                    const std::function<void(Job&)>& run) {
   std::map<int, std::size_t> messages;
   for (const int ranks : {2, 3, 5}) {
-    Job undamaged(ranks, options, [&](Message&) { ++messages[ranks]; });
+    Job undamaged(ranks, options, [&](Letter&) { ++messages[ranks]; });
     run(undamaged);
     ASSERT_TRUE(undamaged.end());
     ASSERT_FALSE(undamaged.had_errors());
@@ -264,7 +285,7 @@ void fuzz_messages(std::uint64_t seeds, StoreOptions options,
   fuzz(seeds, [&](Mutator& mutator) {
     const auto [ranks, count] = mutator.pick(messages);
     std::size_t before_damage = mutator.below(count);
-    Job job(ranks, options, [&](Message& message) {
+    Job job(ranks, options, [&](Letter& message) {
       if (before_damage-- != 0) return;
       // A message for an unknown channel is dropped unread, so the channel is mostly spared.
       const std::size_t spared = mutator.below(16) == 0 ? 0 : sizeof(Channel);
@@ -280,6 +301,8 @@ void fuzz_messages(std::uint64_t seeds, StoreOptions options,
 }
 
 TEST(Fuzz, NegotiationMessages) { fuzz_messages(1500, {}, run_collectives); }
+
+TEST(Fuzz, PointToPointMessages) { fuzz_messages(1500, {}, run_sends); }
 
 TEST(Fuzz, ResidualMessages) { fuzz_messages(1500, {}, run_residuals); }
 

@@ -1,7 +1,10 @@
 gradwire_test(runtime_test THREADED
-  SOURCES coordinator_test.cpp norm_test.cpp observing_test.cpp residuals_test.cpp
-    settings_test.cpp simulation_test.cpp
+  SOURCES coordinator_test.cpp links_test.cpp norm_test.cpp observing_test.cpp
+    point_to_point_test.cpp residuals_test.cpp settings_test.cpp simulation_test.cpp
   USES test_support nlohmann_json::nlohmann_json)
+
+# It replaces the allocator, and so is a program of its own.
+gradwire_test(memory_test SOURCES memory_test.cpp USES test_support)
 
 gradwire_mpi_test(job_test
   SOURCES job_test.cpp

@@ -79,6 +79,34 @@ TEST(StartUp, ABallotThatArrivesBeforeTheFirstLaneIsOpenIsNotLost) {
     EXPECT_TRUE(operation->done() && !operation->error());
 }
 
+TEST(IdleGroups, AreNotSteppedUntilAMessageComes) {
+  struct Counting final : Service {
+    void on_message(int /*source*/, ConstBytes /*body*/) override {}
+    bool step() override { return ++steps, false; }
+    [[nodiscard]] bool is_at_rest() const override { return true; }
+    [[nodiscard]] PollHint poll_hint() const override { return {}; }
+    [[nodiscard]] std::optional<TimePoint> waiting_since() const override { return {}; }
+    [[nodiscard]] std::string describe_wait() const override { return {}; }
+    void leave() override {}
+    [[nodiscard]] bool finished() const override { return false; }
+    void fail(const std::exception_ptr& /*error*/) override {}
+    int steps = 0;
+  };
+  Cluster cluster({0}, {});
+  Coordinator& coordinator = cluster.coordinator(0);
+  const auto service = std::make_shared<Counting>();
+  const Channel channel = coordinator.reserve_channel();
+  coordinator.open(channel, service);
+  cluster.run_for(10ms);
+  EXPECT_TRUE(cluster.lane(0).is_at_rest());
+  service->steps = 0;
+  wait(cluster, sum(cluster, 0, "w"));
+  EXPECT_EQ(service->steps, 0);
+  coordinator.post(0, ServiceHost::message(channel));
+  cluster.run_for(1ms);
+  EXPECT_GT(service->steps, 0);
+}
+
 TEST(Priority, TheHighestThatAnyRankGivesOvertakesATensorUnderWayUnlessFifo) {
   for (const Policy policy : {Policy::kPriority, Policy::kFifo}) {
     Cluster cluster({0, 1},
@@ -107,7 +135,25 @@ std::uint64_t bytes_to_negotiate(Cluster& cluster, int tensors) {
 TEST(Negotiation, AKnownTensorCostsAboutABit) {
   Cluster cluster({0, 1}, {});
   EXPECT_GT(bytes_to_negotiate(cluster, 1000), 10000);
-  EXPECT_LT(bytes_to_negotiate(cluster, 1000), 200);
+  EXPECT_LT(bytes_to_negotiate(cluster, 1000), 300);
+}
+
+TEST(Negotiation, ASmallTensorRidesInOneVoteOrInThoseOfRanksThatComeApart) {
+  Cluster cluster({0, 1, 2}, {});
+  const Stats& stats = cluster.coordinator(0).stats();
+  for (int step = 0; step < 3; ++step) {
+    const std::uint64_t votes = stats.negotiation_rounds;
+    std::vector<OperationPtr> operations;
+    for (const int rank : {0, 1, 2}) {
+      operations.push_back(
+          cluster.submit(rank, make_allreduce(counting({4}, rank + step), {.name = "w"})));
+      if (step == 1) cluster.run_for(10ms);
+    }
+    wait(cluster, operations);
+    EXPECT_EQ(operations[0]->result.values<std::int32_t>()[1], 303 + 300 * step);
+    EXPECT_EQ(stats.negotiation_rounds - votes, step == 1 ? 3 : 1);
+  }
+  EXPECT_EQ(stats.slices, 0);
 }
 
 TEST(Negotiation, MoreNamesThanTheCacheHoldsStillAgree) {

@@ -191,7 +191,7 @@ TEST(Job, TheTimelineShowsEveryRanksTensorsUnderAnyName) {
   Runtime runtime(patient());
   EXPECT_THROW(runtime.start_timeline(path + "/no/such/folder"), InvalidArgument);
   runtime.start_timeline(path);
-  std::vector<float> values(10);
+  std::vector<float> values(10000);
   runtime.allreduce(view(values), {.name = name});
   runtime.stop_timeline();
   if (runtime.rank() != 0) return;

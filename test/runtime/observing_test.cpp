@@ -73,7 +73,7 @@ auto has_stages(const std::vector<std::string>& stages) {
 
 OperationPtr sum(Cluster& cluster, int rank, const std::string& name, const char* codec = "none") {
   return cluster.submit(rank,
-                        make_allreduce(store::tensor_of(std::vector<float>(500, 1), {500}),
+                        make_allreduce(store::tensor_of(std::vector<float>(5000, 1), {5000}),
                                        {.name = name, .compression = Compression::parse(codec)}));
 }
 

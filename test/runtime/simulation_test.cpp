@@ -237,6 +237,8 @@ TEST(ManyRanks, SumInGroupsToTheReferenceBits) {
   const std::vector<int> host_ids = own_hosts(151);
   Cluster cluster(host_ids, {.pace = {.slice_bytes = 50000}});
   CaseMaker maker(host_ids, /*seed=*/1, /*most_elements=*/20000);
+  cluster.run_for(20ms);
+  const auto pings = cluster.network().messages_sent(1);
   for (int sums = 0; sums < 2;) {
     const Case made = maker.make("", cluster.size());
     const Call& first = made.calls[0];
@@ -254,7 +256,8 @@ TEST(ManyRanks, SumInGroupsToTheReferenceBits) {
       ASSERT_EQ(difference(operations[rank]->result, made.calls[rank].expected), "");
     }
   }
-  EXPECT_LT(cluster.network().messages_sent(1), 2 * 150) << "as many as one direct exchange";
+  EXPECT_LT(cluster.network().messages_sent(1) - pings, 2 * 150)
+      << "as many as one direct exchange";
 }
 
 }  // namespace

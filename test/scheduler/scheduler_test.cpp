@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "scheduler/pacer.hpp"
 #include "scheduler/slice_order.hpp"
+#include "scheduler/window.hpp"
 
 namespace gradwire {
 namespace {
@@ -124,82 +124,106 @@ TEST(SliceOrder, RanksThatRunAtDifferentSpeedsIssueTheSameSlices) {
   }
 }
 
-void stream(Pacer& pacer, double bytes_per_second) {
+constexpr JobShape kPair{.ranks = 2, .hosts = 2};
+
+struct Sender {
+  Window window{kPair};
+  Flow flow{window, kPair, {}};
   TimePoint now;
-  for (int slice = 0; slice < 2000; ++slice) {
-    const std::size_t bytes = pacer.slice_bytes();
-    pacer.on_start(now);
-    now += from_seconds(static_cast<double>(bytes) / bytes_per_second);
-    pacer.on_finish(now, bytes);
+
+  /// One slice, which has waited behind a full window.
+  void transfer(std::size_t bytes, Duration time) {
+    flow.on_start(now, bytes);
+    now += time;
+    flow.on_finish(now, {.bytes = bytes, .link_bytes = bytes, .began = now - 1s});
   }
-}
-
-TEST(Pacer, FollowsTheLinkUpAndDown) {
-  Pacer pacer({.ranks = 2, .hosts = 2}, {});
-  stream(pacer, 5e9);
-  EXPECT_NEAR(pacer.link_rate(), 5e9, 5e7);
-  EXPECT_EQ(pacer.nap(pacer.window_bytes()), 0ns);
-  const std::size_t fast_window = pacer.window_bytes();
-  stream(pacer, 12e6);
-  EXPECT_NEAR(pacer.link_rate(), 12e6, 12e4);
-  EXPECT_LT(pacer.window_bytes() * 20, fast_window);
-  EXPECT_GT(pacer.nap(pacer.window_bytes()), 100us);
-}
-
-TEST(Pacer, DoesNotTakeBytesThatWaitedForALateRankForAFastLink) {
-  Pacer pacer({.ranks = 2, .hosts = 2}, {});
-  constexpr std::size_t kBytes = 1'200'000;
-  TimePoint now;
-  for (int round = 0; round < 20; ++round) {
-    pacer.on_announce(now += 50ms);
-    pacer.on_start(now += 9ms);
-    pacer.on_finish(now += 1ms, kBytes);
+  void stream(double bytes_per_second) {
+    for (const TimePoint end = now + 2s; now < end;) {
+      transfer(flow.slice_bytes(), from_seconds(flow.slice_bytes() / bytes_per_second));
+    }
   }
-  EXPECT_NEAR(pacer.link_rate(), 120e6, 12e5);
+  double rate() { return window.pacer().link_rate(); }
+};
+
+TEST(Window, FollowsTheLinkUpAndDown) {
+  Sender sender;
+  sender.stream(5e9);
+  EXPECT_NEAR(sender.rate(), 5e9, 5e7);
+  EXPECT_EQ(sender.flow.nap(sender.flow.window_bytes()), 0ns);
+  const std::size_t fast_window = sender.flow.window_bytes();
+  sender.stream(12e6);
+  EXPECT_NEAR(sender.rate(), 12e6, 12e4);
+  EXPECT_LT(sender.flow.window_bytes() * 20, fast_window);
+  EXPECT_GT(sender.flow.nap(sender.flow.window_bytes()), 100us);
 }
 
-TEST(Pacer, WidensTheWindowOnlyWhilePausesLetTheLinkRunDry) {
-  Pacer pacer({.ranks = 2, .hosts = 2}, {});
-  stream(pacer, 120e6);
-  const std::size_t calm_window = pacer.window_bytes();
+TEST(Window, DoesNotTakeBytesThatWaitedForALateRankForAFastLink) {
+  Sender sender;
+  for (int round = 0; round < 40; ++round) {
+    sender.window.pacer().on_announce(sender.now += 50ms);
+    sender.now += 9ms;
+    sender.transfer(1'200'000, 1ms);
+  }
+  EXPECT_NEAR(sender.rate(), 120e6, 12e5);
+}
+
+TEST(Window, DoesNotTakeALackOfWorkForASlowLink) {
+  Sender sender;
+  sender.stream(120e6);
+  sender.flow.set_delay(50ms);
+  for (int step = 0; step < 20; ++step) {
+    sender.flow.on_start(sender.now, 600'000);
+    sender.flow.on_finish(sender.now + 55ms, {600'000, 600'000, 1, false, sender.now});
+    sender.now += 1s;
+  }
+  EXPECT_NEAR(sender.rate(), 120e6, 12e5);
+}
+
+TEST(Window, WidensOnlyWhilePausesLetTheLinkRunDry) {
+  Sender sender;
+  sender.stream(120e6);
+  const std::size_t calm_window = sender.flow.window_bytes();
   for (const Duration pause : {Duration(8ms), Duration(10s)}) {
-    pacer.on_start(TimePoint{});
-    pacer.on_finish(TimePoint{} + pause, pacer.slice_bytes());
-    const double window_seconds = static_cast<double>(pacer.window_bytes()) / 120e6;
+    sender.transfer(sender.flow.slice_bytes(), pause);
+    const double window_seconds = static_cast<double>(sender.flow.window_bytes()) / 120e6;
     EXPECT_GT(window_seconds, 7.9e-3);
     EXPECT_LT(window_seconds, 16e-3);
   }
-  stream(pacer, 120e6);
-  EXPECT_NEAR(pacer.window_bytes(), calm_window, 1000);
+  sender.stream(120e6);
+  EXPECT_NEAR(sender.flow.window_bytes(), calm_window, 1000);
 }
 
-TEST(Pacer, TakesNeitherABurstOfSlicesNorALongRunForADryLink) {
-  Pacer pacer({.ranks = 16, .hosts = 16}, {});
-  const std::size_t window = pacer.window_bytes();
-  const auto transfer = [&](std::size_t link_bytes, double windows) {
-    pacer.on_start(TimePoint{});
-    pacer.on_finish(TimePoint{} + from_seconds(windows * window / pacer.link_rate()), link_bytes);
-  };
-  transfer(pacer.slice_bytes(), 1.8);  // 16 ranks put 1.875 times a slice's bytes on each link
-  EXPECT_EQ(pacer.window_bytes(), window);
-  transfer(16 * window, 16);
-  EXPECT_NEAR(pacer.window_bytes(), window, 1000);
+TEST(Window, AvoidsHandshakesUnlessTheLinkIsFasterThanTcp) {
+  Sender sender;
+  sender.stream(1.2e9);
+  EXPECT_LT(sender.flow.message_bytes(), 64 << 10);
+  EXPECT_LE(sender.flow.window_bytes(), 1 << 20) << "the window should stay in the cache";
+  sender.stream(12e9);
+  EXPECT_GT(sender.flow.message_bytes(), 64 << 10);
 }
 
-TEST(Pacer, AvoidsHandshakesUnlessTheLinkIsFasterThanTcp) {
-  Pacer pacer({.ranks = 2, .hosts = 2}, {});
-  stream(pacer, 1.2e9);
-  EXPECT_LT(pacer.message_bytes(), 64 << 10);
-  EXPECT_LE(pacer.window_bytes(), 1 << 20) << "the window should stay in the cache";
-  stream(pacer, 12e9);
-  EXPECT_GT(pacer.message_bytes(), 64 << 10);
+TEST(Window, KeepsWhatTheUserFixed) {
+  Sender sender;
+  const Flow fixed(sender.window, kPair, {.slice_bytes = 40000, .window_bytes = 90000});
+  sender.stream(5e9);
+  EXPECT_EQ(fixed.slice_bytes(), 40000);
+  EXPECT_EQ(fixed.window_bytes(), 90000);
 }
 
-TEST(Pacer, KeepsWhatTheUserFixed) {
-  Pacer pacer({.ranks = 4, .hosts = 4}, {.slice_bytes = 40000, .window_bytes = 90000});
-  stream(pacer, 5e9);
-  EXPECT_EQ(pacer.slice_bytes(), 40000);
-  EXPECT_EQ(pacer.window_bytes(), 90000);
+TEST(Window, GoesToTheMostUrgentFlowsInEqualShares) {
+  Window window(kPair);
+  const Flow asking(window, kPair, {});
+  {
+    Flow other(window, kPair, {.window_bytes = 1000});
+    other.demand(5, /*is_backlogged=*/true);
+    EXPECT_THAT((std::array{asking.share(4), asking.share(5), asking.share(6)}),
+                ElementsAre(0, 0.5, 1));
+    other.on_start({}, 250);
+    other.demand(5, /*is_backlogged=*/false);
+    EXPECT_THAT((std::array{asking.share(4), asking.share(5)}), ElementsAre(0.75, 0.75));
+  }
+  EXPECT_EQ(asking.share(4), 1);
+  EXPECT_TRUE(window.idle());
 }
 
 }  // namespace

@@ -5,7 +5,9 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "runtime/api/messages.hpp"
 #include "runtime/lane/lane.hpp"
+#include "test/support/allocations.hpp"
 
 namespace gradwire::test {
 
@@ -39,6 +41,7 @@ void Cluster::open_ranks(const Placement& placement, const Settings& settings) {
   std::map<int, std::shared_ptr<void>> mappings;
   for (const int rank : ranks) {
     const Log log = [this, rank](Severity, std::string_view line) {
+      const Allocating by_test(kNoRank);
       (logs_[rank] += line) += '\n';
     };
     Coordinator& added =
@@ -64,21 +67,42 @@ void Cluster::open_ranks(const Placement& placement, const Settings& settings) {
 OperationPtr Cluster::submit(int rank, OperationPtr operation) {
   await_streams(*operation, coordinator(rank).gpu());
   lanes_.at(rank)->names().claim(operation->name);
-  coordinator(rank).run(now(rank), [&] { lanes_[rank]->submit(operation); });
-  network_.endpoint(rank).wake(rank);
+  run(rank, [&] { lanes_[rank]->submit(operation); });
   return operation;
+}
+
+std::shared_ptr<Completion> Cluster::send(int rank, TensorView input, int to, SendOptions options) {
+  auto message = make_send(std::move(input), to, size(), options, coordinator(rank).gpu());
+  run(rank, [&] { lanes_[rank]->submit(message); });
+  return message;
+}
+
+std::shared_ptr<Completion> Cluster::recv(int rank, TensorView out, std::optional<int> from,
+                                          int tag) {
+  auto message = make_recv(std::move(out), from, size(), tag, coordinator(rank).gpu());
+  run(rank, [&] { lanes_[rank]->submit(message); });
+  return message;
+}
+
+void Cluster::run(int rank, const std::function<void()>& action) {
+  const Allocating by_rank(rank);
+  coordinator(rank).run(now(rank), action);
+  network_.endpoint(rank).wake(rank);
 }
 
 std::shared_ptr<Completion> Cluster::join(int rank) {
   auto completion = std::make_shared<Completion>();
-  coordinator(rank).run(now(rank), [&] { lanes_.at(rank)->join(completion); });
+  run(rank, [&] { lanes_.at(rank)->join(completion); });
   return completion;
 }
 
-bool Cluster::step(int rank) { return now_ < stops_at_[rank] && coordinator(rank).step(now(rank)); }
+bool Cluster::step(int rank) {
+  const Allocating by_rank(rank);
+  return now_ < stops_at_[rank] && coordinator(rank).step(now(rank));
+}
 
 void Cluster::tick() {
-  now_ += model_ ? model_->latency / 5 : 100us;
+  now_ += model_ ? std::min<Duration>(model_->latency / 5, 200us) : 100us;
   network_.advance(now_);
   // A timed rank with no news has only its timers to look after.
   const bool timers_due = ++ticks_ % 32 == 0;

@@ -30,12 +30,18 @@ class Cluster {
   [[nodiscard]] TimePoint now() const { return now_; }
   [[nodiscard]] TimePoint now(int rank) const { return now_ + clock_offsets_[rank]; }
   Network& network() { return network_; }
+  /// Of a cluster for timing.
+  ModelledLinks& links() { return dynamic_cast<ModelledLinks&>(network_.links()); }
   Lane& lane(int rank) { return *lanes_.at(rank); }
   Coordinator& coordinator(int rank) { return coordinators_.at(rank); }
   [[nodiscard]] const std::string& log(int rank) const { return logs_.at(rank); }
 
   OperationPtr submit(int rank, OperationPtr operation);
+  std::shared_ptr<Completion> send(int rank, TensorView input, int to, SendOptions options = {});
+  std::shared_ptr<Completion> recv(int rank, TensorView out, std::optional<int> from, int tag = 0);
   std::shared_ptr<Completion> join(int rank);
+  /// Runs `action` as that rank's coordinator does what it is given.
+  void run(int rank, const std::function<void()>& action);
   /// The rank is not stepped any more once `after` has passed, as after SIGSTOP.
   void stop(int rank, Duration after = {}) { stops_at_.at(rank) = now_ + after; }
 

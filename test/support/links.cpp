@@ -20,21 +20,26 @@ std::optional<TimePoint> RandomLinks::next_hop(const Packet& packet, TimePoint n
 
 ModelledLinks::ModelledLinks(std::vector<int> host_ids, const LinkModel& model)
     : host_ids_(std::move(host_ids)),
-      model_(model),
+      models_(host_ids_.size(), model),
       rank_free_(host_ids_.size()),
       uplink_free_(host_ids_.size()),
       downlink_free_(host_ids_.size()) {}
 
 std::optional<TimePoint> ModelledLinks::next_hop(const Packet& packet, TimePoint now) {
-  if (packet.hops_done == 0) return take_turn(rank_free_[packet.source], now, model_.message_gap);
   const int from = host_ids_[packet.source];
   const int to = host_ids_[packet.destination];
+  if (packet.hops_done == 0)
+    return take_turn(rank_free_[packet.source], now, models_[from].message_gap);
   if (from == to || packet.hops_done == 3) return std::nullopt;
-  const Duration on_link =
-      from_seconds(static_cast<double>(packet.bytes + kHeaderBytes) / model_.bytes_per_second);
-  if (packet.hops_done == 2) return take_turn(downlink_free_.at(to), now, on_link);
+  const auto on_link = [&](int host) {
+    return from_seconds(static_cast<double>(packet.bytes + kHeaderBytes) /
+                        models_[host].bytes_per_second);
+  };
+  if (packet.hops_done == 2) return take_turn(downlink_free_.at(to), now, on_link(to));
   // Its first byte travels on while the last has yet to leave.
-  return take_turn(uplink_free_.at(from), now, on_link) - on_link + model_.latency;
+  const Duration overlap = std::min(on_link(from), on_link(to));
+  return take_turn(uplink_free_.at(from), now, on_link(from)) - overlap +
+         std::max(models_[from].latency, models_[to].latency);
 }
 
 }  // namespace gradwire::test

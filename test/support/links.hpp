@@ -57,9 +57,16 @@ class ModelledLinks final : public Links {
   ModelledLinks(std::vector<int> host_ids, const LinkModel& model);
   std::optional<TimePoint> next_hop(const Packet& packet, TimePoint now) override;
 
+  /// From now on. Between two hosts the longer of their latencies holds.
+  void set_link(int host, double bytes_per_second, Duration latency) {
+    models_.at(host).bytes_per_second = bytes_per_second;
+    models_.at(host).latency = latency;
+  }
+
  private:
   std::vector<int> host_ids_;
-  LinkModel model_;
+  /// By host.
+  std::vector<LinkModel> models_;
   /// When each rank, and each host's link in each direction, is free again.
   std::vector<TimePoint> rank_free_;
   std::vector<TimePoint> uplink_free_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gradwire/error.hpp"
+#include "test/support/allocations.hpp"
 
 namespace gradwire::test {
 
@@ -11,7 +12,9 @@ Network::Network(int ranks, std::unique_ptr<Links> links) : links_(std::move(lin
 }
 
 Network::Network(int ranks, unsigned seed, Duration longest_delay)
-    : Network(ranks, std::make_unique<RandomLinks>(seed, longest_delay)) {}
+    : Network(ranks, std::make_unique<RandomLinks>(seed, longest_delay)) {
+  if (seed % 2 == 1) max_tag_ = 32767;
+}
 
 std::uint64_t Network::key_of(int source, int destination, int tag) {
   return (std::uint64_t(source) << 44) | (std::uint64_t(destination) << 24) | (tag - kMail);
@@ -50,6 +53,7 @@ void Network::pair_up(std::uint64_t key) {
     if (send.tag != kMail && receives.empty()) break;
     Endpoint& destination = endpoints_.at(send.packet.destination);
     destination.has_news = true;
+    ++destination.heard[send.packet.source];
     if (send.tag == kMail) {
       destination.letters.splice(destination.letters.end(), sends, sends.begin());
       continue;
@@ -68,12 +72,14 @@ void Network::pair_up(std::uint64_t key) {
 }
 
 void Network::Endpoint::send(int peer, int tag, ConstBytes bytes, Pending& pending) {
+  const Allocating by_test(kNoRank);
   ++pending.transfers;
   network.launch({{id, peer, bytes.size()}, tag, bytes, &pending});
 }
 
 void Network::Endpoint::receive(int peer, int tag, Bytes room, std::size_t& length,
                                 Pending& pending) {
+  const Allocating by_test(kNoRank);
   ++pending.transfers;
   const std::uint64_t key = key_of(peer, id, tag);
   network.matches_[key].receives.push_back({room, &length, &pending});
@@ -81,6 +87,7 @@ void Network::Endpoint::receive(int peer, int tag, Bytes room, std::size_t& leng
 }
 
 void Network::Endpoint::post(int peer, std::vector<std::byte> message) {
+  const Allocating by_test(kNoRank);
   const Packet packet{id, peer, message.size()};
   network.launch({.packet = packet, .letter = std::move(message)});
 }

@@ -19,10 +19,11 @@ namespace gradwire::test {
 class Network {
  public:
   Network(int ranks, std::unique_ptr<Links> links);
-  /// With RandomLinks.
+  /// With RandomLinks, and for an odd seed with no more tags than MPI promises.
   Network(int ranks, unsigned seed, Duration longest_delay);
 
   Transport& endpoint(int rank) { return endpoints_.at(rank); }
+  Links& links() { return *links_; }
   /// Carries out what is due by `now`.
   void advance(TimePoint now);
 
@@ -71,12 +72,15 @@ class Network {
     Endpoint(Network& owner, int number) : network(owner), id(number) {}
 
     [[nodiscard]] int rank() const override { return id; }
-    [[nodiscard]] int max_tag() const override { return 32767; }
+    [[nodiscard]] int max_tag() const override { return network.max_tag_; }
     void send(int peer, int tag, ConstBytes bytes, Pending& pending) override;
     void receive(int peer, int tag, Bytes room, std::size_t& length, Pending& pending) override;
     void post(int peer, std::vector<std::byte> message) override;
     void allreduce(Bytes values, DType dtype, ReduceOp op, Pending& pending) override;
     bool poll(const Deliver& deliver) override;
+    [[nodiscard]] std::uint64_t messages_from(int peer) const override {
+      return heard.contains(peer) ? heard.at(peer) : 0;
+    }
     [[nodiscard]] bool flushed() const override { return true; }
     void wake(int peer) override { network.endpoints_[peer].has_news = true; }
 
@@ -85,6 +89,7 @@ class Network {
     std::list<Send> letters;
     bool has_news = false;
     std::uint64_t sent = 0;
+    std::unordered_map<int, std::uint64_t> heard;
   };
 
   static std::uint64_t key_of(int source, int destination, int tag);
@@ -94,6 +99,7 @@ class Network {
   void pair_up(std::uint64_t key);
 
   std::unique_ptr<Links> links_;
+  int max_tag_ = (1 << 23) - 1;
   bool carries_payloads_ = true;
   TimePoint now_{};
   std::deque<Endpoint> endpoints_;

@@ -21,6 +21,9 @@ auto without_gil(Function function) {
   return function();
 }
 
+/// Reads a priority, a rank or a tag. Throws InvalidArgument for what is no integer, or too large.
+int to_int(nb::handle number, const char* what);
+
 /// _core.Handle. A handle keeps its output alive, so dropping one may return a loan.
 class PyHandle {
  public:

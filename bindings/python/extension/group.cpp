@@ -14,9 +14,9 @@ namespace {
 
 // The arguments with which every collective starts.
 struct Call {
-  Call(nb::handle tensor, nb::handle out, std::string name, int priority)
+  Call(nb::handle tensor, nb::handle out, std::string name, nb::handle priority)
       : input(import_tensor(tensor)),
-        options{std::move(name), priority, import_out(out, tensor, input)} {}
+        options{std::move(name), to_int(priority, "priority"), import_out(out, tensor, input)} {}
 
   ReduceOptions reducing(std::string_view op, double prescale, double postscale,
                          const Compression* compression = nullptr) {
@@ -34,7 +34,7 @@ struct Call {
 };
 
 nb::object allreduce(Group& group, nb::handle tensor, nb::handle out, std::string name,
-                     int priority, std::string_view op, double prescale, double postscale,
+                     nb::handle priority, std::string_view op, double prescale, double postscale,
                      const Compression* compression) {
   const ReleaseAtEnd release;
   Call call(tensor, out, std::move(name), priority);
@@ -48,8 +48,8 @@ nb::object allreduce(Group& group, nb::handle tensor, nb::handle out, std::strin
 }
 
 PyHandle allreduce_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
-                         int priority, std::string_view op, double prescale, double postscale,
-                         const Compression* compression, bool in_norm) {
+                         nb::handle priority, std::string_view op, double prescale,
+                         double postscale, const Compression* compression, bool in_norm) {
   Call call(tensor, out, std::move(name), priority);
   ReduceOptions options = call.reducing(op, prescale, postscale, compression);
   options.in_norm = in_norm;
@@ -70,7 +70,7 @@ void add_to_sketch(const Group& group, nb::handle sketch, nb::handle tensor, std
 }
 
 PyHandle reduce_scatter_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
-                              int priority, std::string_view op, double prescale,
+                              nb::handle priority, std::string_view op, double prescale,
                               double postscale) {
   Call call(tensor, out, std::move(name), priority);
   return PyHandle(
@@ -78,22 +78,34 @@ PyHandle reduce_scatter_async(Group& group, nb::handle tensor, nb::handle out, s
 }
 
 PyHandle broadcast_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
-                         int priority, int root) {
+                         nb::handle priority, nb::handle root) {
   Call call(tensor, out, std::move(name), priority);
-  return PyHandle(group.broadcast_async(std::move(call.input), root, std::move(call.options)));
+  return PyHandle(
+      group.broadcast_async(std::move(call.input), to_int(root, "root"), std::move(call.options)));
 }
 
 PyHandle allgather_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
-                         int priority) {
+                         nb::handle priority) {
   Call call(tensor, out, std::move(name), priority);
   return PyHandle(group.allgather_async(std::move(call.input), std::move(call.options)));
 }
 
 PyHandle alltoall_async(Group& group, nb::handle tensor, nb::handle out, std::string name,
-                        int priority, std::vector<std::int64_t> splits) {
+                        nb::handle priority, std::vector<std::int64_t> splits) {
   Call call(tensor, out, std::move(name), priority);
   return PyHandle(
       group.alltoall_async(std::move(call.input), std::move(splits), std::move(call.options)));
+}
+
+PyHandle send_async(Group& group, nb::handle tensor, nb::handle to, nb::handle tag,
+                    nb::handle priority) {
+  return PyHandle(group.send_async(import_tensor(tensor), to_int(to, "to"),
+                                   {to_int(tag, "tag"), to_int(priority, "priority")}));
+}
+
+PyHandle recv_async(Group& group, nb::handle out, nb::handle source, nb::handle tag) {
+  const auto from = source.is_none() ? std::nullopt : std::optional(to_int(source, "source"));
+  return PyHandle(group.recv_async(import_tensor(out), from, to_int(tag, "tag")));
 }
 
 void bind_compression(nb::module_& module) {
@@ -143,6 +155,9 @@ void bind_group(nb::module_& module) {
       .def("broadcast_async", &broadcast_async, any, any, value, value, value)
       .def("allgather_async", &allgather_async, any, any, value, value)
       .def("alltoall_async", &alltoall_async, any, any, value, value, value)
+      .def("send_async", &send_async, any, any, any, any)
+      .def("recv_async", &recv_async, any, any, any)
+      .def("set_timeout", &Group::set_timeout, WithoutGil())
       .def("barrier", &Group::barrier, WithoutGil())
       .def("barrier_async", [](Group& self) { return PyHandle(self.barrier_async()); })
       .def("join", &Group::join, WithoutGil());

@@ -66,6 +66,12 @@ double squares_on_host(nb::handle object) {
 
 }  // namespace
 
+int to_int(nb::handle number, const char* what) {
+  if (int value = 0; nb::try_cast(number, value)) return value;
+  throw InvalidArgument(std::string(what) + " must be an integer of 32 bits, not " +
+                        nb::repr(number).c_str());
+}
+
 void bind_handle(nb::module_& module) {
   nb::class_<PyHandle>(module, "Handle", nb::is_final())
       .def("done", [](const PyHandle& self) { return self.get().done(); })
@@ -86,6 +92,8 @@ void bind_handle(nb::module_& module) {
       .def(
           "received_splits", [](const PyHandle& self) { return self.get().received_splits(); },
           WithoutGil())
+      .def(
+          "sender", [](const PyHandle& self) { return self.get().sender(); }, WithoutGil())
       .def("on_done", [](const PyHandle& self, nb::callable callback) {
         call_when_done(self.get(), std::move(callback));
       });
@@ -108,6 +116,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   translate<PeerError>("PeerError");
   translate<TimeoutError>("TimeoutError");
   translate<TransportError>("TransportError");
+  translate<OutOfMemory>("OutOfMemory");
   translate<CheckpointError>("CheckpointError");
 
   bind_handle(module);

@@ -130,6 +130,7 @@ void bind_collective_calls(nb::class_<KVStore>& store) {
             self.save(folder, {overwrite});
           },
           WithoutGil())
+      .def("save_shard", &KVStore::save_shard, WithoutGil())
       .def(
           "load",
           [](KVStore& self, const std::string& folder, bool strict) {

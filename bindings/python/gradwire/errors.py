@@ -29,5 +29,9 @@ class TransportError(Error):
     """MPI failed, or bytes from a peer made no sense. Fatal, like TimeoutError."""
 
 
+class OutOfMemory(Error):
+    """Work that was under way could not get memory. Fatal, like TimeoutError."""
+
+
 class CheckpointError(Error):
     """A store's checkpoint could not be written, or is missing, damaged or too new."""

@@ -1,12 +1,13 @@
-"""The collective operations of a set of ranks.
+"""The operations of a set of ranks.
 
-All of them take these keywords:
+All collectives take these keywords:
 
 - `name`: ranks match operations by name, in any order. Those with no name match by call order.
 - `priority`: higher goes first. Where the ranks differ, the highest wins.
 - `out`: receives the result, and is returned. `out=tensor` works in place.
 """
 
+import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from gradwire.listeners import after_join
 
 _Array = TypeVar("_Array")
 CompressionState = dict[str, NDArray[np.float32]]
+_MOST_RANKS = 1 << 20
 
 
 class Group:
@@ -32,6 +34,8 @@ class Group:
 
     def __init__(self, native: _core.Group) -> None:
         self.native = native
+        #: How often join() has returned.
+        self.joins = 0
 
     def rank(self) -> int:
         """This process's position in ranks(), or -1 if it is not a member."""
@@ -231,6 +235,35 @@ class Group:
         native = self.native.alltoall_async(tensor, out, name or "", priority, rows)
         return _handle(native, tensor, out)
 
+    def send(self, tensor: Any, to: int, tag: int = 0, *, priority: int = 0) -> None:
+        """Sends to the rank at position `to`, once that has called recv(). No other takes part.
+
+        The n-th send of a tag to a rank meets its n-th recv of that tag from this one.
+        """
+        self.send_async(tensor, to, tag, priority=priority).wait()
+
+    def send_async(self, tensor: Any, to: int, tag: int = 0, *, priority: int = 0) -> Handle[None]:
+        """Starts send()."""
+        return Handle((self.native.send_async(tensor, to, tag, priority),), lambda: None)
+
+    def recv(self, out: _Array, source: int | None = None, tag: int = 0) -> _Array:
+        """Fills `out` from the rank at position `source`, or from any, and returns it.
+
+        What is sent must have as many elements, of the same type.
+        """
+        return self.recv_async(out, source, tag).wait()
+
+    def recv_async(self, out: _Array, source: int | None = None, tag: int = 0) -> Handle[_Array]:
+        """Starts recv(). The handle also tells the sender."""
+        return _handle(self.native.recv_async(out, source, tag), out, out)
+
+    def set_timeout(self, seconds: float) -> None:
+        """How long this rank lets the group's operations wait, in place of the job's timeout.
+
+        0 is for ever. As with the job's, running out of it ends the job.
+        """
+        self.native.set_timeout(seconds)
+
     def barrier(self) -> None:
         """Blocks until every rank has called it."""
         self.native.barrier()
@@ -245,6 +278,7 @@ class Group:
         Meanwhile it adds nothing to the others' operations; an average still divides by size().
         """
         last = self.native.join()
+        self.joins += 1
         after_join.call()
         return last
 
@@ -275,12 +309,15 @@ class Group:
         self.native.load_gathered_compression_state(states)
 
 
-def integers(what: str, values: Iterable[int]) -> list[int]:
-    """Reads a list, a range or an integer array."""
+def integers(what: str, values: Iterable[int], bits: int = 64) -> list[int]:
+    """Reads a list, a range or an integer array that has at most a number for each rank."""
     try:
-        return [operator.index(value) for value in values]
+        numbers = [operator.index(value) for value in itertools.islice(values, _MOST_RANKS + 1)]
     except TypeError:
         raise InvalidArgument(f"{what} must be a sequence of integers, not {values!r}") from None
+    if len(numbers) > _MOST_RANKS or any(abs(number) >> bits - 1 for number in numbers):
+        raise InvalidArgument(f"{what} must be at most {_MOST_RANKS} integers of {bits} bits")
+    return numbers
 
 
 def _handle(native: _core.Handle, tensor: _Array, out: _Array | None) -> Handle[_Array]:

@@ -71,6 +71,10 @@ class Handle(Generic[_T]):
         """Waits, then gives the rows that each rank contributed to an allgather or an alltoall."""
         return self.operations[0].received_splits()
 
+    def sender(self) -> int:
+        """Waits, then gives the position of the rank that a recv got its values from."""
+        return self.operations[0].sender()
+
     def then(self, convert: Callable[[_T], _U]) -> "Handle[_U]":
         """A handle for `convert(result)`, which the first wait that succeeds works out."""
         return Handle(self.operations, lambda: convert(self._outcome()), gpu=self.gpu)

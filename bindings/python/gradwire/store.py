@@ -246,6 +246,14 @@ class KVStore:
         self._listeners["save"].call()
         self.native.save(os.fspath(folder), bool(overwrite))
 
+    def save_shard(self, folder: str | os.PathLike[str]) -> str:
+        """For hosts that share no disk: each rank writes its shard into a new folder of its own.
+
+        Those folders, merged, are a checkpoint once the returned text is their `manifest.json`.
+        """
+        self._listeners["save"].call()
+        return self.native.save_shard(os.fspath(folder))
+
     def load(self, folder: str | os.PathLike[str], strict: bool = True) -> None:
         """Restores the optimizer, the codecs and the saved keys, on any number of ranks.
 

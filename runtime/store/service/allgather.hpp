@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/store/service/outbox.hpp"
+#include "runtime/store/service/protocol.hpp"
 #include "runtime/store/service/roster.hpp"
 
 namespace gradwire::store {

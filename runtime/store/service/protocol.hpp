@@ -14,13 +14,12 @@
 #include "common/wire.hpp"
 #include "gradwire/compression.hpp"
 #include "gradwire/store.hpp"
+#include "runtime/outbox.hpp"
 
 namespace gradwire::store {
 
 enum class Record : std::uint8_t {
-  kAckRequest,   // the message counts against its sender's window
-  kAck,          // how many of those have arrived since the last kAck, and the pacer's window
-  kRequest,      // worker to shard: a Request
+  kRequest = Outbox::kFirstRecord,  // worker to shard: a Request
   kApplied,      // shard to worker: one piece of this ticket's push has left its queue
   kFailed,       // shard to worker, ahead of kApplied or kReply: a ticket and a Failure
   kReply,        // shard to worker: a ticket, a fragment and its values

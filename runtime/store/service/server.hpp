@@ -11,7 +11,7 @@
 
 #include "runtime/store/model/key.hpp"
 #include "runtime/store/service/norm.hpp"
-#include "runtime/store/service/outbox.hpp"
+#include "runtime/store/service/protocol.hpp"
 #include "runtime/store/service/request_queue.hpp"
 #include "runtime/store/service/roster.hpp"
 #include "runtime/store/service/round.hpp"

@@ -31,7 +31,7 @@ std::size_t fragment_bytes(const PaceSettings& settings, int hosts) {
 StoreService::StoreService(ServiceHost& host, Channel channel, StoreOptions options)
     : host_(host),
       roster_(host.shape().ranks),
-      outbox_(host, channel),
+      outbox_(host, channel, host.shape()),
       worker_(host, outbox_),
       server_(host.rank(), options, roster_, outbox_, host.stats()),
       allgathers_(host, roster_, outbox_) {}
@@ -51,6 +51,7 @@ void StoreService::truncate(std::size_t id) {
 }
 
 void StoreService::submit(std::vector<Transfer> transfers) {
+  for (const Transfer& transfer : transfers) host_.begin(transfer.completion);
   if (failure_ || worker_.has_left()) {
     const auto error = failure_ ? failure_ : std::make_exception_ptr(StateError(kClosedMessage));
     for (const Transfer& transfer : transfers) host_.finish(*transfer.completion, error);
@@ -73,15 +74,12 @@ void StoreService::contribute(std::shared_ptr<Allgather> allgather) {
 }
 
 void StoreService::on_message(int source, ConstBytes body) {
-  for (WireReader reader(body); !reader.rest().empty();) on_record(source, reader);
+  outbox_.read(source, body, Record::kAnswer,
+               [&](Record record, WireReader& reader) { on_record(source, record, reader); });
 }
 
-void StoreService::on_record(int source, WireReader& reader) {
-  switch (reader.choice(Record::kAnswer)) {
-    case Record::kAckRequest:
-      return outbox_.on_ack_request(source);
-    case Record::kAck:
-      return outbox_.on_ack(source, reader);
+void StoreService::on_record(int source, Record record, WireReader& reader) {
+  switch (record) {
     case Record::kRequest:
       return server_.on_request(source, read_request(reader));
     case Record::kApplied:

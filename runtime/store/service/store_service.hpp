@@ -60,7 +60,7 @@ class StoreService final : public Service {
     std::map<std::size_t, RankSet> holdups;
   };
 
-  void on_record(int source, WireReader& reader);
+  void on_record(int source, Record record, WireReader& reader);
   void answer(int worker);
   void on_answer(int shard, WireReader& reader);
 

@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "compression/codec.hpp"
-#include "runtime/store/service/outbox.hpp"
 #include "runtime/store/service/plan.hpp"
+#include "runtime/store/service/protocol.hpp"
 #include "runtime/store/service/roster.hpp"
 
 namespace gradwire::store {

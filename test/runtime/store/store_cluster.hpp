@@ -30,11 +30,13 @@ class StoreCluster : public test::Cluster {
   StoreCluster(int ranks, unsigned seed, StoreOptions options = {}, const Settings& settings = {})
       : Cluster(test::own_hosts(ranks), settings, seed),
         fragment_bytes_(store::fragment_bytes(settings.pace, ranks)) {
-    for (int rank = 0; rank < ranks; ++rank) {
-      const Channel channel = coordinator(rank).reserve_channel();
-      services_.push_back(std::make_shared<StoreService>(coordinator(rank), channel, options));
-      coordinator(rank).open(channel, services_.back());
-    }
+    open_stores(options);
+  }
+  /// For timing.
+  StoreCluster(int ranks, const test::LinkModel& model)
+      : Cluster(test::own_hosts(ranks), {}, model),
+        fragment_bytes_(store::fragment_bytes({}, ranks)) {
+    open_stores({});
   }
 
   StoreService& operator[](int rank) { return *services_[rank]; }
@@ -73,7 +75,8 @@ class StoreCluster : public test::Cluster {
   }
   Pending submit(int rank, Transfer transfer) {
     Pending pending = transfer.completion;
-    services_[rank]->submit({std::move(transfer)});
+    std::vector<Transfer> call{std::move(transfer)};
+    run(rank, [&] { services_[rank]->submit(std::move(call)); });
     return pending;
   }
   Pending push(int rank, const KeyInfo& key, const std::vector<float>& gradient) {
@@ -82,6 +85,14 @@ class StoreCluster : public test::Cluster {
   Pending pull(int rank, const KeyInfo& key) { return submit(rank, whole(key, Verb::kPull, {})); }
 
  private:
+  void open_stores(StoreOptions options) {
+    for (int rank = 0; rank < size(); ++rank) {
+      const Channel channel = coordinator(rank).reserve_channel();
+      services_.push_back(std::make_shared<StoreService>(coordinator(rank), channel, options));
+      coordinator(rank).open(channel, services_.back());
+    }
+  }
+
   std::size_t fragment_bytes_;
   std::vector<std::shared_ptr<StoreService>> services_;
   std::vector<std::shared_ptr<const KeyInfo>> keys_;

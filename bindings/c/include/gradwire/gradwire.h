@@ -29,6 +29,7 @@ enum {
   GW_TIMEOUT_ERROR = 5,
   GW_TRANSPORT_ERROR = 6,
   GW_CHECKPOINT_ERROR = 7,
+  /// Fatal too, if it ends an operation that had begun.
   GW_OUT_OF_MEMORY = 8,
   GW_OTHER_ERROR = 9,
 };
@@ -125,6 +126,8 @@ int gw_cross_size(const gw_runtime* runtime);
 gw_status gw_new_group(gw_runtime* runtime, const int* ranks, size_t count, gw_group** group);
 /// Collective over the whole job. Waits for the group's operations; later ones fail.
 gw_status gw_remove_group(gw_runtime* runtime, gw_group* group);
+/// How long this rank lets the group's operations wait, in place of the job's timeout; 0 for ever.
+gw_status gw_set_timeout(gw_group* group, double seconds);
 /// Frees what gw_new_group returned, removed or not. It ignores the world.
 void gw_group_destroy(gw_group* group);
 
@@ -163,6 +166,8 @@ gw_status gw_handle_test(const gw_handle* handle, int* done);
 gw_status gw_handle_output(gw_handle* handle, gw_tensor* output);
 /// Waits, then writes the rows that each of the `count` ranks gave to an allgather or alltoall.
 gw_status gw_handle_received_splits(const gw_handle* handle, int64_t* splits, size_t count);
+/// Waits, then gives the position of the rank that a gw_recv got its values from.
+gw_status gw_handle_sender(const gw_handle* handle, int* sender);
 
 /// `message` is "" with GW_OK, and is valid during the call.
 typedef void (*gw_callback)(gw_status status, const char* message, void* context);
@@ -208,6 +213,13 @@ gw_status gw_allgather(gw_group* group, const gw_tensor* input, const gw_tensor*
 gw_status gw_alltoall(gw_group* group, const gw_tensor* input, const gw_tensor* out,
                       const int64_t* splits, const gw_op_options* options, gw_handle** handle);
 gw_status gw_barrier(gw_group* group, gw_handle** handle);
+
+enum { GW_ANY_RANK = -1 };
+/// Only the two ranks take part. The n-th send of a tag to a rank meets its n-th recv of that tag
+/// from this one, which must have as many elements of the same type. `from` may be GW_ANY_RANK.
+gw_status gw_send(gw_group* group, const gw_tensor* input, int to, int tag, int32_t priority,
+                  gw_handle** handle);
+gw_status gw_recv(gw_group* group, const gw_tensor* out, int from, int tag, gw_handle** handle);
 
 /// gw_allreduce of a named floating-point tensor, which gw_squared_norm may then list.
 gw_status gw_allreduce_in_norm(gw_group* group, const gw_tensor* input, const gw_tensor* out,
