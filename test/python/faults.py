@@ -45,13 +45,13 @@ def run(through, ranks, code, **options):
 
 
 def run_with_a_fault(through, victim, fault, timeout_seconds, ranks=2, prelude="", **options):
-    """`victim` does `fault` while the others wait for it. The job must fail, and leave no file."""
+    """`victim` does `fault` while the others wait for it. The job must fail, and free all."""
     code = f"""
         {prelude}
         x = np.zeros(1 << 23, np.float32)
         init({{"gradient": x.shape}}, timeout_seconds={timeout_seconds})
-        with open("/proc/self/maps") as maps:  # other jobs' files must not count
-            print(*{{line.split()[5] for line in maps if " /dev/shm/" in line}}, "", flush=True)
+        with open("/proc/self/maps") as maps:  # other jobs' segments must not count
+            print(*{{line.split()[4] for line in maps if " /SYSV" in line}}, "", flush=True)
         pids = gw.allgather(np.int64(os.getpid()))
         if gw.rank() == {victim}:
             {fault}
@@ -60,7 +60,8 @@ def run_with_a_fault(through, victim, fault, timeout_seconds, ranks=2, prelude="
         """
     job = run(through, ranks, code, check=False, timeout=60, **options)
     assert job.returncode != 0, job
-    assert [path for path in job.stdout.split() if Path(path).is_file()] == []
+    left = {line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()}
+    assert left.isdisjoint(job.stdout.split())
     return job
 
 

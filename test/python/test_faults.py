@@ -198,3 +198,35 @@ def test_ctrl_c_ends_the_wait_but_not_the_operation():
         assert_same(x, total(1 << 20, ranks=[0, 1]))
         """,
     )
+
+
+def test_a_result_that_no_rank_has_room_for_is_an_error_with_its_name_and_size():
+    job = run(
+        "collectives",
+        2,
+        """
+        import resource
+        init({})
+        x = np.zeros(1 << 27, np.uint8)
+        in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + (200 << 20),) * 2)
+        gw.allgather(x, "wide")
+        """,
+        check=False,
+    )
+    assert_reported(job, f"OutOfMemory: out of memory.* {1 << 28} bytes for 'wide'")
+
+
+def test_a_frozen_rank_is_named_within_the_peer_timeout_and_a_busy_one_is_not():
+    code = """
+        init({}, peer_timeout_seconds=2)
+        if gw.rank() == 1:
+            sum(range(10**8))  # it holds the GIL
+            time.sleep(2)
+        gw.barrier()
+        print("the busy rank has arrived", flush=True)
+        stop() if gw.rank() == 1 else gw.barrier()
+        """
+    job = run("collectives", 2, code, check=False, timeout=60)
+    assert job.stdout.count("has arrived") == 2, job
+    assert_reported(job, "rank 1 gave no sign of life for 2 s")

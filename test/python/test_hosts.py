@@ -1,4 +1,4 @@
-"""Jobs on namespace hosts: many ranks, links that are slow or cut, and a small /dev/shm."""
+"""Jobs on namespace hosts: many ranks, links that are slow or cut, and little shared memory."""
 
 import os
 
@@ -84,27 +84,26 @@ def test_a_transfer_that_outlasts_the_timeout_on_a_slow_link_is_no_error(through
 
 
 @pytest.mark.parametrize(
-    ("slots", "size"),
-    [([2], "16k"), ([2, 2], "20m")],
+    ("slots", "pages"),
+    [([2], 4), ([2, 2], 5000)],
     ids=["no window fits", "only one host's fits"],
 )
-def test_with_too_small_a_dev_shm_ranks_reduce_through_mpi_and_say_so(slots, size, tmp_path):
-    # netlab's command has a mount namespace of its own, so no other process sees this /dev/shm.
-    mount = ["sh", "-c", f'mount -t tmpfs -o size={size} none /dev/shm && exec "$@"', "sh"]
+def test_with_too_little_shared_memory_ranks_reduce_through_mpi_and_say_so(slots, pages, tmp_path):
+    limit = f'echo {pages} >/proc/sys/kernel/shmall && exec "$@"'
+    limited = ["unshare", "--ipc", "sh", "-c", limit, "sh"]
     code = """
         gw.init()
-        assert "/dev/shm" in gw.info()["backends"]["shared memory"]
+        assert "ipcs" in gw.info()["backends"]["shared memory"]
         assert_same(gw.allreduce(mine(1 << 20)), total(1 << 20))
         kv = gw.KVStore()
         kv.init("w", mine(1 << 20))
         assert_same(kv.pushpull("w", mine(1 << 20)), total(1 << 20))
-        assert os.listdir("/dev/shm") == []
         """
     job = run(
         "collectives",
         sum(slots),
         code,
-        under=[*on_hosts(slots), *mount],
+        under=[*on_hosts(slots), *limited],
         env={"OMPI_MCA_btl_vader_backing_directory": tmp_path},
     )
     assert_reported(job, r"shared memory is not in use.*through MPI.*No space left")
@@ -144,3 +143,12 @@ def test_no_allreduce_beats_the_delay_of_the_links():
         assert time.monotonic() - start > 3 * 0.1, "each takes a trip one way at the least"
     """
     run("collectives", 2, code, under=["env", "NETLAB_RTT_MS=200", *on_hosts([1, 1])])
+
+
+def test_a_job_that_tcps_buffers_hold_back_says_so_once():
+    if not os.access("/dev/net/tun", os.W_OK):
+        pytest.skip("a delay needs /dev/net/tun")
+    code = "gw.init(); gw.allreduce(np.ones(1 << 23, np.float32))"
+    link = ["env", "NETLAB_RTT_MS=50", "NETLAB_TCP_BYTES=500000", *on_hosts([1, 1])]
+    job = run("collectives", 2, code, under=link)
+    assert 1 <= job.stderr.count("sysctl -w net.ipv4.tcp_wmem") <= 2, job

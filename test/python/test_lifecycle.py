@@ -123,6 +123,33 @@ def test_a_launcher_that_mpi_cannot_see_is_an_error_with_the_cure(variables):
     run(None, 'raises(gw.Error, gw.init).match("mpirun")', env=variables)
 
 
+def test_one_plain_process_runs_in_the_shell_of_an_allocation():
+    variables = {"SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_STEP_ID": 4294967290}
+    run(None, "gw.init(); assert gw.size() == 1", env=variables)
+
+
+@pytest.mark.parametrize("late", ["before", "after"])
+def test_ctrl_c_ends_a_rank_that_waits_in_init_or_at_exit(late):
+    job = run(
+        2,
+        f"""
+        import os, signal, subprocess
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        is_first = os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == "0"
+        if {late == "after"}:
+            gw.init()
+        if is_first:
+            subprocess.Popen(["sh", "-c", f"sleep 1; kill -INT {{os.getpid()}}"])
+        else:
+            time.sleep(100)
+        gw.init()
+        """,
+        check=False,
+        timeout=60,
+    )
+    assert job.returncode != 0 and "terminate called" not in job.stderr, job
+
+
 def test_pending_operations_and_their_callbacks_finish_at_exit():
     job = run(
         2,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -174,6 +175,62 @@ def test_object_forms():
     assert one == [texts[rank]]
 
 
+def test_sends_meet_by_tag_in_any_form():
+    rank = hvd.rank()
+    after, before = (rank + 1) % 3, (rank - 1) % 3
+    first, second = torch.zeros(6, 2).t()[0], torch.zeros(3, dtype=torch.complex64)
+    works = [dist.irecv(second, before, tag=2), dist.irecv(first, before, tag=1)]
+    dist.barrier()
+    dist.send(data().float(), after, tag=1)
+    works.append(dist.isend(torch.view_as_complex(data().float().view(3, 2)), after, tag=2))
+    assert all(work.wait() for work in works)
+    assert_same_bits([first, torch.view_as_real(second).flatten()], [data(before).float()] * 2)
+
+    (received,) = empty(6)
+    batch = [dist.P2POp(dist.isend, data(), after), dist.P2POp(dist.irecv, received, before)]
+    assert all(work.wait() for work in dist.batch_isend_irecv(batch))
+    assert_same_bits(received, data(before))
+
+
+def test_a_recv_from_any_rank_of_a_group_tells_the_sender_and_objects_travel():
+    group, (received,), objects = dist.new_group([0, 2]), empty(6), [None]
+    if hvd.rank() == 2:
+        dist.send(data(), 0, group)
+        dist.send_object_list([{"a": 1}], 0, group)
+    elif hvd.rank() == 0:
+        assert dist.recv(received, group=group) == 2
+        dist.recv_object_list(objects, 2, group)
+        assert objects == [{"a": 1}] and torch.equal(received, data(2))
+
+
+def test_a_recv_of_another_type_fails_at_both_ends():
+    if hvd.rank() < 2:
+        with pytest.raises(gw.MismatchError, match=r"rank [01]'s \w+ \w+ rank [01] with tag 9"):
+            dist.send(data(), 1, tag=9) if hvd.rank() == 0 else dist.recv(torch.zeros(6), 0, tag=9)
+
+
+def test_a_group_that_asks_for_gloo_and_a_barrier_after_init_work(monkeypatch):
+    monkeypatch.setenv("TORCH_DIST_INIT_BARRIER", "1")
+    dist.destroy_process_group()
+    hvd.init_process_group()
+    group, mine = dist.new_group(backend="gloo"), data()
+    dist.all_reduce(mine, group=group)
+    assert_same_bits(mine, everyone().sum(0))
+
+
+def test_the_memory_of_destroyed_groups_is_freed():
+    def segments():
+        return Path("/proc/self/maps").read_text().count("/SYSV")
+
+    kept = dist.new_group([0, 1])
+    before = segments()
+    for _ in range(20):
+        dist.destroy_process_group(dist.new_group([1, 2]))
+    assert 0 < segments() <= before + 1
+    if hvd.rank() < 2:
+        dist.barrier(kept)
+
+
 def test_new_group_and_ddp_on_it():
     groups = [dist.new_group([0, 2]), dist.new_group([1])]
     ranks, group = [[0, 2], [1]][hvd.rank() % 2], groups[hvd.rank() % 2]
@@ -189,10 +246,8 @@ def test_new_group_and_ddp_on_it():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: dist.send(data(), (hvd.rank() + 1) % 3),
-        lambda: dist.recv(data()),
         lambda: dist.all_reduce(data(), dist.ReduceOp.BXOR),
-        lambda: dist.new_group(backend="gloo"),
+        lambda: dist.new_group(backend="nccl"),
         lambda: dist.new_group([hvd.rank()], use_local_synchronization=True),
     ],
 )

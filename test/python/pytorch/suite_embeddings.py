@@ -18,6 +18,7 @@ from toy_training import (
     sgd,
     train,
     trained_alone,
+    unit_sgd,
 )
 
 import gradwire as gw
@@ -314,3 +315,24 @@ def test_bytes_follow_the_touched_rows_and_never_much_exceed_the_table_s():
     ids = torch.randint(20_000, (512,), generator=seeded(hvd.rank()))
     assert bytes_of_a_step(built(nn.Embedding, 20_000, 64), ids) <= 1.2 * 512 * 64 * 4
     assert bytes_of_a_step(built(nn.Embedding, ROWS, 64), torch.arange(ROWS)) <= 1.05 * ROWS * 256
+
+
+def test_a_sparse_gradient_that_touches_nearly_every_row_costs_no_more_than_a_dense_one():
+    def loss(model, step, rank=None):
+        rank = hvd.rank() if rank is None else rank
+        return model(torch.arange(1 + rank + step, 20000)).sin().sum()
+
+    sent = {}
+    for is_sparse in (False, True):
+        model = built(lambda: nn.Embedding(20000, 8, sparse=is_sparse))  # noqa: B023
+        expected, optimizer = (
+            trained_alone(model, unit_sgd, loss=loss),
+            distributed(model, unit_sgd),
+        )
+        train(model, optimizer, range(3), loss)
+        before = gw.stats()["bytes_sent"]
+        train(model, optimizer, [3], loss)
+        sent[is_sparse] = gw.stats()["bytes_sent"] - before
+        assert_close(model, expected)
+    assert model.weight.grad.coalesce().indices().tolist() == [list(range(4, 20000))]
+    assert sent[True] <= 1.1 * sent[False]

@@ -61,8 +61,6 @@ def test_arguments_come_in_horovods_order(function, arguments):
 def test_what_is_not_offered_says_so():
     with pytest.raises(ValueError, match="does not offer Adasum"):
         hvd.allreduce(data(), op=hvd.Adasum)
-    with pytest.raises(gw.StateError, match="does not offer elastic mode"):
-        hvd.elastic.run(print)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import launch
 
 
@@ -89,3 +91,29 @@ def test_a_plugin_whose_package_is_missing_names_the_extra():
     )
     extras = ("accelerate", "lightning", "transformers")
     assert job.stdout.splitlines() == [f"pip install 'gradwire[{extra}]'" for extra in extras]
+
+
+@pytest.mark.parametrize(
+    "group",
+    [
+        "hvd.init_process_group(timeout=second)",
+        "hvd.init_process_group() or dist.new_group(timeout=second)",
+    ],
+)
+def test_a_groups_timeout_ends_the_wait_for_a_late_rank(group):
+    job = launch.run_code(
+        2,
+        f"""
+        import datetime, time
+        import torch
+        import torch.distributed as dist
+        import gradwire.torch as hvd
+
+        second = datetime.timedelta(seconds=1)
+        group = {group}
+        time.sleep(20 * hvd.rank())
+        dist.all_reduce(torch.ones(1), group=group)
+        """,
+        check=False,
+    )
+    assert re.search(r"after 1 s \(the group's timeout\).* missing on rank 1", job.stderr), job

@@ -20,6 +20,7 @@ from gradwire import (
     stop_timeline,
 )
 from gradwire.torch.distributed.ddp_hook import ddp_hook
+from gradwire.torch.distributed.fsdp_hook import fsdp_hook
 from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.horovod import elastic
 from gradwire.torch.horovod.asynchronous import (
@@ -126,6 +127,7 @@ __all__ = [
     "ddl_built",
     "ddp_hook",
     "elastic",
+    "fsdp_hook",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -21,7 +21,7 @@ from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.gradients.notes import GradientNote
 from gradwire.torch.gradients.residuals import Residuals
 from gradwire.torch.gradients.starvation import Starvation
-from gradwire.torch.ops import operations, private
+from gradwire.torch.ops import operations, private, sparse
 from gradwire.torch.ops.compression import AUTO, EXACT, Codec, CompressionChoice, codec_of_parameter
 from gradwire.torch.ops.private import GradBucket
 
@@ -97,6 +97,18 @@ class HookState(hooks.Owner):
         """Loads what state_dict() or gather_state_dict() gave, on any number of ranks."""
         self._residuals.load_state_dict(state_dict)
 
+    @property
+    def has_own_share(self) -> bool:
+        return bool(self._residuals)
+
+    def own_share(self) -> dict[str, Tensor]:
+        """What only this rank has."""
+        return self._residuals.own()
+
+    def state_dict_with(self, shares: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
+        """As gather_state_dict() gives it, from every rank's own_share()."""
+        return {"gathered": list(shares)}
+
     def reduce(self, bucket: GradBucket) -> Handle[Tensor]:
         """Starts averaging a bucket. Its layout changes when DDP rebuilds its buckets, so each
         compressed gradient travels, and keeps its residual, under its parameter's name."""
@@ -104,8 +116,8 @@ class HookState(hooks.Owner):
         self._agreement.wait()
         if buffer.is_sparse:
             name, codec = self._members[id(bucket.parameters()[0])]
-            handle = operations.sparse_allreduce(
-                self._group, buffer, prefix + name, "average", codec=codec
+            handle = sparse.allreduce(
+                self._group, buffer, prefix + name, "average", codec=codec, recurs=True
             )
         else:
             if self._limit is not None:

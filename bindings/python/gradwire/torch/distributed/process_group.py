@@ -3,6 +3,8 @@
 # PyTorch's signatures also list overloads for its C++ bindings, which never reach an override.
 # mypy: disable-error-code="override, assignment"
 
+import datetime
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,14 +15,14 @@ from torch import Tensor
 import gradwire as gw
 from gradwire.handle import Handle, together
 from gradwire.torch.distributed.work import Backlog, Work, called_from_cpp
-from gradwire.torch.ops import operations
+from gradwire.torch.ops import operations, private, sparse
 
 BACKEND = "gradwire"
 
 _OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 
 
-def _op(options: Any) -> str:
+def op_name(options: Any) -> str:
     """Reads an options object, a ReduceOp, or None."""
     chosen = getattr(options, "reduceOp", options)
     name = "SUM" if chosen is None else getattr(chosen, "op", chosen).name
@@ -83,6 +85,13 @@ def _sizes(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor.numel() for tensor in tensors]
 
 
+def _name() -> str:
+    """async_save() has a thread, whose calls have no place in the order of the training loop's."""
+    is_apart = threading.current_thread() is not threading.main_thread()
+    is_saving = is_apart and private.is_called_from("torch.distributed.checkpoint")
+    return "an asynchronous checkpoint" if is_saving else ""
+
+
 def _not_offered(what: str) -> Callable[..., NoReturn]:
     def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"the gradwire backend does not offer {what}")
@@ -102,6 +111,17 @@ class ProcessGroup(dist.ProcessGroup):
         self.group = group
         self._backlog = Backlog()
         self._labels = {"name": "", "description": ""}
+        #: While PyTorch is making a group, it takes a device for the sign of a backend in C++.
+        self.devices: list[torch.device] = []
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return self.devices
+
+    def _get_backend(self, _device: torch.device) -> "ProcessGroup":
+        return self
+
+    supports_coalescing = supports_splitting = False
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -125,19 +145,19 @@ class ProcessGroup(dist.ProcessGroup):
         return self.group_name
 
     def allreduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work:
-        op = _op(opts)
+        op = op_name(opts)
         listed = [tensors] if isinstance(tensors, Tensor) else tensors
         return self._backlog.add(together([self._allreduce(tensor, op) for tensor in listed]))
 
     def _allreduce(self, tensor: Tensor, op: str) -> Handle[Tensor]:
         if not tensor.is_sparse:
-            return operations.allreduce(self.group, tensor, tensor, op=op)
-        total = operations.sparse_allreduce(self.group, tensor, op=op)
+            return operations.allreduce(self.group, tensor, tensor, _name(), op)
+        total = sparse.allreduce(self.group, tensor, op=op)
         return total.then(torch.no_grad()(tensor.copy_))
 
     def reduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         tensor, root = _only(tensors), _root(opts)
-        total = operations.allreduce(self.group, tensor, None, op=_op(opts))
+        total = operations.allreduce(self.group, tensor, None, op=op_name(opts))
         total = self._if_all_give("root", [root], total)
         is_root = root == self.group.rank()
         return self._backlog.add(
@@ -147,7 +167,7 @@ class ProcessGroup(dist.ProcessGroup):
     def broadcast(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work:
         tensor = _only(tensors)
         return self._backlog.add(
-            together([operations.broadcast(self.group, tensor, tensor, _root(opts))])
+            together([operations.broadcast(self.group, tensor, tensor, _root(opts), _name())])
         )
 
     def allgather(
@@ -170,7 +190,9 @@ class ProcessGroup(dist.ProcessGroup):
     def _gather_into(
         self, outputs: Sequence[Tensor], sizes: Sequence[int], input: Tensor
     ) -> Handle[list[Tensor]]:
-        return _spread(_expecting(operations.allgather(self.group, _flat([input])), sizes), outputs)
+        return _spread(
+            _expecting(operations.allgather(self.group, _flat([input]), _name()), sizes), outputs
+        )
 
     def gather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
@@ -200,7 +222,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _exchange(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Handle[list[Tensor]]:
-        received = operations.alltoall(self.group, _flat(inputs), _sizes(inputs))
+        received = operations.alltoall(self.group, _flat(inputs), _sizes(inputs), _name())
         return _spread(_expecting(received, _sizes(outputs)), outputs)
 
     def alltoall_base(
@@ -223,7 +245,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
         parts = self._one_a_rank(inputs[0])
-        sizes, op = _sizes(parts), _op(opts)
+        sizes, op = _sizes(parts), op_name(opts)
         if len(set(sizes)) == 1:
             share = operations.reduce_scatter(self.group, _flat(parts), op=op)
         else:
@@ -237,7 +259,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        handles, op = [], _op(opts)
+        handles, op = [], op_name(opts)
         for output, input in zip(outputs, inputs, strict=True):
             if input.numel() != output.numel() * self.group.size():
                 raise gw.InvalidArgument(
@@ -250,7 +272,24 @@ class ProcessGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> Work:
         """Like Gloo's, it ends after the group's earlier calls, and raises their errors."""
+        if name := _name():
+            return self._backlog.add(
+                operations.gather_numbers(self.group, [0], name).then(lambda _: [])
+            )
         return self._backlog.add_last(self.group.barrier_async())
+
+    def monitored_barrier(self, timeout: datetime.timedelta, wait_all_ranks: bool = False) -> None:
+        self.barrier().wait(timeout)
+
+    def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> Work:
+        return Work(together([operations.send(self.group, _only(tensors), dstRank, tag)]), {})
+
+    def recv(self, tensors: Sequence[Tensor], srcRank: int | None, tag: int) -> Work:
+        """No barrier waits for it, since its sender may come only after that barrier."""
+        return Work(together([operations.recv(self.group, _only(tensors), srcRank, tag)]), {})
+
+    def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
+        return self.recv(tensors, None, tag)
 
     def _joined(self, handles: Sequence[Handle[list[Tensor]]]) -> Work:
         flattened = together(handles).then(lambda parts: [t for part in parts for t in part])
@@ -289,8 +328,6 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_single = _reduce_scatter_base
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
 
-    send = recv = recv_anysource = _not_offered("send and recv: use a collective")
     allgather_coalesced = _not_offered("all_gather_coalesced: use all_gather")
     gather_single = gather_into_tensor = _not_offered("gathering into one tensor: use gather")
-    monitored_barrier = _not_offered("monitored_barrier: barrier names the missing ranks too")
     _start_coalescing = _end_coalescing = _not_offered("coalescing on a device")

@@ -146,6 +146,11 @@ class Work(dist.Work):
         self.result()
         return True
 
+    def _source_rank(self) -> int:
+        return self.handle.sender()
+
+    source_rank = _source_rank
+
     def is_completed(self) -> bool:
         if not self.handle.done():
             return False

@@ -18,7 +18,7 @@ from gradwire.torch.gradients.rows import Head, Table
 from gradwire.torch.gradients.sketch import Sketch
 from gradwire.torch.gradients.starvation import Starvation
 from gradwire.torch.gradients.transfer import Transfer
-from gradwire.torch.ops import operations, private
+from gradwire.torch.ops import private, sparse
 from gradwire.torch.ops.compression import EXACT
 
 # Below this size, finding a table's rows and exchanging their ids costs more than it can save.
@@ -248,8 +248,8 @@ class Bucket:
         entries = gradient.detach().coalesce()
         self._note_extremes(entries.values())
         codec = EXACT if slot.is_auto else self._codec
-        total = operations.sparse_allreduce(
-            rules.group, entries, name, rules.op, codec=codec, priority=self.priority
+        total = sparse.allreduce(
+            rules.group, entries, name, rules.op, codec=codec, priority=self.priority, recurs=True
         )
         return total.then(gradient.copy_)
 

@@ -20,6 +20,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 import gradwire as gw
+from gradwire.listeners import Listeners
 from gradwire.torch.gradients import watch
 from gradwire.torch.ops import private
 
@@ -186,10 +187,20 @@ def _end(told: list[weakref.ref[Owner]]) -> None:
         owner.after_pass()
 
 
+_clipping = Listeners()
+
+
 def _before_clipping(gradients: list[Tensor]) -> None:
+    _clipping.call()
     ids = set(map(id, gradients))
     for owner in list(_owners.values()):
         owner.before_clipping(ids)
+
+
+def follow_clipping(method: Callable[[], None]) -> None:
+    """Calls the bound method whenever torch.nn.utils is about to clip any gradients."""
+    _follow_passes()
+    _clipping.add(method)
 
 
 @functools.cache

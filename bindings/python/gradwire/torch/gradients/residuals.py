@@ -6,7 +6,7 @@ A state_dict holds one of these, each with flat float32 tensors by parameter nam
 
 - `{"version": 2, "rank", "size", "local", "others"}`: one rank's, and the sum of the others'.
 - `{"gathered": [...]}`: every rank's.
-- `{"rank", "local"}`, with no version: one rank's alone. It is read, and no longer written.
+- `{"rank", "local"}`, with no version: one rank's alone. It is only read.
 """
 
 import warnings
@@ -31,7 +31,7 @@ class Residuals:
 
         On any other rank nothing may be tracked.
         """
-        self._group = group
+        self.group = group
         self._parameters: dict[str, Tensor] = {}
         #: Whether they come from a checkpoint, and no step has been taken since.
         self.are_loaded = False
@@ -76,12 +76,20 @@ class Residuals:
         """This rank's, as of the last step."""
         return _as_tensors(self._set.save(whole=False).own) if self else {}
 
+    def names_by_id(self) -> dict[int, str]:
+        """The names of the parameters that have residuals."""
+        return {id(parameter): name for name, parameter in self._parameters.items()}
+
+    def own_state_dict(self, own: Mapping[str, Tensor]) -> dict[str, Any]:
+        """A state_dict from which this rank loads `own`."""
+        return {"rank": self.group.rank(), "local": own}
+
     def state_dict(self) -> dict[str, Any]:
         """A whole checkpoint as of the last step. It is not collective."""
         if self:
             rank, size, local, others = self._set.save()
         else:
-            rank, size, local, others = self._group.rank(), self._group.size(), {}, {}
+            rank, size, local, others = self.group.rank(), self.group.size(), {}, {}
         return {
             "version": _VERSION,
             "rank": rank,
@@ -142,7 +150,7 @@ class Residuals:
             self._load_one_rank(state["rank"], known[0])
 
     def _load_one_rank(self, saver: int, residuals: Mapping[str, Tensor]) -> None:
-        rank = self._group.rank()
+        rank = self.group.rank()
         if saver != rank and residuals:
             warnings.warn(
                 f"rank {rank} starts with no residuals, because this state_dict of an earlier "
@@ -150,7 +158,7 @@ class Residuals:
                 stacklevel=4,
             )
         own = residuals if saver == rank else {}
-        self._set.load(gw.SavedResiduals(rank, self._group.size(), own, None))
+        self._set.load(gw.SavedResiduals(rank, self.group.size(), own, None))
 
     def _known(self, residuals: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
@@ -161,8 +169,11 @@ class Residuals:
 
 
 def holds_anything(state: Mapping[str, Any] | None) -> bool:
-    """Whether a state_dict has a residual that is not zero, on any rank."""
-    return state is not None and any(t.any() for part in _parts(state) for t in part.values())
+    """Whether a state_dict may have a residual that is not zero, on any rank."""
+    if state is None:
+        return False
+    # One rank's alone says nothing of the others', and all must come to the same answer.
+    return set(state) == _FORMS[-1] or any(t.any() for part in _parts(state) for t in part.values())
 
 
 def _parts(state: Mapping[str, Any]) -> list[Mapping[str, Tensor]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import gradwire as gw
-from gradwire.handle import Handle, together
+from gradwire.handle import Handle
 from gradwire.torch.ops.compression import EXACT, Codec
 from gradwire.torch.ops.tensors import bits_of, handle_of, is_lazy_view, memory_of, output_of
 
@@ -60,49 +60,6 @@ def squared_norm(
     return handle_of(group.native.squared_norm_async(members, name, out), out, lambda: out)
 
 
-def sparse_allreduce(
-    group: gw.Group,
-    tensor: Tensor,
-    name: str = "",
-    op: str = "sum",
-    *,
-    codec: Codec = EXACT,
-    priority: int = 0,
-) -> Handle[Tensor]:
-    """Reduces a sparse COO tensor by gathering every rank's entries. The result is coalesced."""
-    what = f"the sparse tensor '{name}'" if name else "a sparse tensor"
-    if not isinstance(tensor, Tensor) or not tensor.is_sparse:
-        raise gw.InvalidArgument("a sparse allreduce takes a torch.sparse_coo tensor")
-    if op not in ("sum", "average"):
-        raise gw.InvalidArgument(f"{what} can be summed or averaged, but has no {op}")
-    compressor = codec.in_python(what)
-    entries = tensor.detach().coalesce()
-    compressed, context = compressor.compress(entries.values())
-    # An empty tensor costs no bytes, and has the runtime check that the ranks' shapes agree.
-    outline = compressed.new_empty((0, *tensor.shape))
-    shape, indices, values = (
-        allgather(group, part, name and f"{name}.{suffix}", priority=priority)
-        for part, suffix in (
-            (outline, "shape"),
-            (entries.indices().t().clone(memory_format=torch.contiguous_format), "indices"),
-            (compressed.clone(), "values"),
-        )
-    )
-
-    def assemble(parts: list[Tensor]) -> Tensor:
-        _, all_indices, all_values = parts
-        gathered = compressor.decompress(all_values, context)
-        total = torch.sparse_coo_tensor(
-            all_indices.t(), gathered, entries.shape, check_invariants=False
-        ).coalesce()
-        if op == "average":
-            rounding = None if gathered.is_floating_point() or gathered.is_complex() else "trunc"
-            total.values().div_(group.size(), rounding_mode=rounding)
-        return total
-
-    return together([shape, indices, values]).then(assemble)
-
-
 def broadcast(
     group: gw.Group, tensor: Tensor, out: Tensor | None, root: int, name: str = ""
 ) -> Handle[Tensor]:
@@ -146,6 +103,18 @@ def reduce_scatter(
         return whole.then(lambda total: _scaled(total, postscale, divisor))
     operation = group.native.reduce_scatter_async(source, None, name, 0, op, prescale, postscale)
     return handle_of(operation, tensor, lambda: output_of(operation, tensor))
+
+
+def send(group: gw.Group, tensor: Tensor, to: int, tag: int) -> Handle[Tensor]:
+    operation = group.native.send_async(bits_of(tensor), to, tag, 0)
+    return handle_of(operation, tensor, lambda: tensor)
+
+
+def recv(group: gw.Group, out: Tensor, source: int | None, tag: int) -> Handle[Tensor]:
+    """From the rank at position `source`, or from any."""
+    result = _place_for(out, out)
+    operation = group.native.recv_async(bits_of(result), source, tag)
+    return handle_of(operation, out, lambda: _deliver(result, out))
 
 
 def gather_numbers(

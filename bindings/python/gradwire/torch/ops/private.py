@@ -7,8 +7,10 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import functools
 import importlib
+import itertools
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -25,6 +27,13 @@ from torch.utils import _python_dispatch, _pytree
 
 # `signal` wraps these to make enums of their results, which takes nearly thirty times as long.
 signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+
+
+def is_called_from(package: str, frames: int | None = None) -> bool:
+    """Whether a module of the package is among the callers, or among the nearest `frames`."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), frames)
+    return any(frame.f_globals.get("__name__", "").startswith(package) for frame, _ in callers)
+
 
 # Tensors
 
@@ -272,3 +281,35 @@ GradBucket: TypeAlias = _distributed_c10d.GradBucket
 def wrap_new_process_group(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wraps the one function that every rank passes through in dist.new_group()."""
     distributed_c10d._new_process_group_helper = wrap(distributed_c10d._new_process_group_helper)
+
+
+def wrap_barrier_after_init(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the barrier that TORCH_DIST_INIT_BARRIER asks for, which needs a shared store."""
+    distributed_c10d._store_based_barrier = wrap(distributed_c10d._store_based_barrier)
+
+
+def is_destroyed(group: distributed_c10d.ProcessGroup) -> bool:
+    return group not in distributed_c10d._world.pg_map
+
+
+def dtensor_module() -> Any:
+    """PyTorch 2.4 has it only under this name."""
+    return importlib.import_module("torch.distributed._tensor")
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+def fsdp_parameters(module: nn.Module) -> list[tuple[Tensor, int]]:
+    """The shards that this module's fully_shard() reduces, in order, and their padded sizes."""
+    shards = [each for group in _fsdp_groups(module) for each in group.fsdp_params]
+    for shard in shards:
+        shard.reset_sharded_param()  # to_empty() and loading with `assign` replace a parameter
+    return [(each.sharded_param, each.padded_sharded_param_size.numel()) for each in shards]
+
+
+def fsdp_replicas(module: nn.Module) -> distributed_c10d.ProcessGroup | None:
+    return getattr(_fsdp_groups(module)[0].mesh_info, "replicate_process_group", None)

@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwire.torch.gradients import limit, loss_scale
+from gradwire.torch.gradients import by_rank, limit, loss_scale
 from gradwire.torch.gradients.accumulation import checked_passes
 from gradwire.torch.gradients.bucket import Rules
 from gradwire.torch.gradients.residuals import Residuals, holds_anything
 from gradwire.torch.ops import private
+from gradwire.torch.optim import checkpoint_form
 from gradwire.torch.optim.slots import Slots
 from gradwire.torch.optim.stepper import Closure, Stepper
 from gradwire.torch.optim.wrapping import Wrapper, wrap
@@ -61,6 +62,8 @@ class Distributed(Wrapper[Stepper]):
         """Collective. Updates the weights from the reduced gradients."""
         real = self._real
         update = functools.partial(super(Distributed, real).step, **options)
+        if by_rank.is_wanted(frames=5):  # it makes the state with a step of rate 0 on zeros
+            return update()
         return self._gradwire.helper.step(real, update, closure)
 
     # The wrapped class runs the step hooks; this stops PyTorch from running them here as well.
@@ -74,6 +77,9 @@ class Distributed(Wrapper[Stepper]):
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with all ranks' residuals. One rank may call it alone."""
         state, residuals = self._own_state_dict(), self._residuals
+        if residuals and by_rank.is_wanted():
+            auto = self._gradwire.helper.find_auto()
+            return checkpoint_form.pack(self, state, residuals, auto.level if auto else None)
         return self._with(state, residuals.state_dict()) if residuals else state
 
     def gather_state_dict(self) -> dict[str, Any]:
@@ -96,11 +102,14 @@ class Distributed(Wrapper[Stepper]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads what state_dict() or gather_state_dict() gave, on any number of ranks."""
         residuals, saved = self._residuals, state_dict.get(RESIDUALS_KEY)
+        level = state_dict.get(AUTO_KEY, 0)
+        if checkpoint_form.is_packed(state_dict):
+            state_dict, saved, level = checkpoint_form.unpack(self, state_dict, residuals)
         residuals.check(saved)
         self._load_own_state_dict(state_dict)
         residuals.load_state_dict(saved)
         if (auto := self._gradwire.helper.find_auto()) is not None:
-            auto.start_over(state_dict.get(AUTO_KEY, 0), has_residuals=holds_anything(saved))
+            auto.start_over(level, has_residuals=holds_anything(saved))
 
     def shared_state_dict(self) -> dict[str, Any]:
         """What a broadcast carries: the residuals too, if they have just come from a checkpoint."""

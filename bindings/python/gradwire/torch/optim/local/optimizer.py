@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 import gradwire as gw
-from gradwire.torch.gradients import hooks, limit, loss_scale, squares
+from gradwire.torch.gradients import by_rank, hooks, limit, loss_scale, squares
 from gradwire.torch.gradients.limit import GradNormLimit
 from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.compression import AUTO, codec_of_parameter
@@ -120,6 +120,11 @@ class Local(Wrapper[LocalStepper]):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with this rank's place in the round. It is not collective."""
+        if by_rank.is_wanted():
+            raise gw.InvalidArgument(
+                "torch.distributed.checkpoint takes the ranks' optimizers to be alike, and under "
+                "local steps they differ: have each rank torch.save() its state_dict()"
+            )
         state, rounds = super(Local, self._real).state_dict(), self._gradwire.helper.rounds
         return state if rounds is None else {**state, LOCAL_STEPS_KEY: saving.save(rounds)}
 
