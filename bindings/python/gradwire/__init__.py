@@ -21,6 +21,7 @@ from gradwire.errors import (
     Error,
     InvalidArgument,
     MismatchError,
+    OutOfMemory,
     PeerError,
     StateError,
     TimeoutError,
@@ -45,6 +46,7 @@ from gradwire.job import (
     stop_timeline,
     world,
 )
+from gradwire.launcher.main import run
 from gradwire.residuals import ResidualSet, SavedResiduals
 from gradwire.store import KVStore
 
@@ -62,6 +64,10 @@ reduce_scatter = world.reduce_scatter
 reduce_scatter_async = world.reduce_scatter_async
 alltoall = world.alltoall
 alltoall_async = world.alltoall_async
+send = world.send
+send_async = world.send_async
+recv = world.recv
+recv_async = world.recv_async
 barrier = world.barrier
 barrier_async = world.barrier_async
 join = world.join
@@ -82,6 +88,7 @@ __all__ = [
     "InvalidArgument",
     "KVStore",
     "MismatchError",
+    "OutOfMemory",
     "PeerError",
     "ResidualSet",
     "SavedResiduals",
@@ -116,10 +123,15 @@ __all__ = [
     "new_group",
     "parse_compression",
     "rank",
+    "recv",
+    "recv_async",
     "reduce_scatter",
     "reduce_scatter_async",
     "release_compression_state",
     "remove_group",
+    "run",
+    "send",
+    "send_async",
     "shutdown",
     "size",
     "squared_norm_async",

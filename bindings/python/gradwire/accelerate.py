@@ -1,6 +1,7 @@
 """Accelerate on gradwire: `from gradwire.accelerate import Accelerator`."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ with importing("accelerate"):
     from gradwire.torch.ops.compression import CompressionChoice
     from gradwire.torch.trainers.checkpoints import whole_state_dict
     from gradwire.torch.trainers.optimizers import Optimizers, Options, Ours
+    from gradwire.torch.trainers.resuming import Resuming
     from gradwire.torch.trainers.start import join_the_job
 
 __all__ = ["Accelerator"]
@@ -174,7 +176,31 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         on_each_host = self.project_configuration.save_on_each_node
         saves = self.is_local_main_process if on_each_host else self.is_main_process
         with self.checkpointing(saves=saves):
-            return super().save_state(*args, **kwargs)
+            folder = super().save_state(*args, **kwargs)
+        if self._resuming is not None:
+            with (
+                self._resuming.committing() as own,
+                self._on_each_host(),
+                self.checkpointing(saves=self.is_local_main_process),
+            ):
+                super().save_state(**{**kwargs, "output_dir": str(own)})
+        return folder
+
+    def resume(self) -> bool:
+        """Collective. In an elastic job, loads the last save_state(). Returns whether it did."""
+        folder = self._resuming.last_checkpoint() if self._resuming is not None else None
+        if folder is not None:
+            with self._on_each_host():
+                self.load_state(str(folder))
+        return folder is not None
+
+    @functools.cached_property
+    def _resuming(self) -> Resuming | None:
+        return Resuming.if_elastic()
+
+    def _on_each_host(self) -> contextlib.AbstractContextManager[object]:
+        settings = {"save_on_each_node": True, "automatic_checkpoint_naming": False}
+        return mock.patch.dict(vars(self.project_configuration), settings)
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
         """By way of the host's memory, since a GPU has no room for all ranks' state."""

@@ -1,16 +1,18 @@
 """This process's membership of the job: start-up, shutdown, and what happens at exit."""
 
 import atexit
+import contextlib
 import copy
 import functools
 import os
+import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, cast
 
-from gradwire import _core, listeners
+from gradwire import _core, launched, listeners
 from gradwire.errors import InvalidArgument, StateError
 from gradwire.group import Group, integers
 
@@ -84,7 +86,8 @@ def init(comm: Any = None, **settings: str | float | bool | os.PathLike[str] | N
             return
         if not _mpi_started:
             _refuse_a_spawned_child()
-        world.native = _core.Runtime(texts, handle)
+        with _ended_by_ctrl_c():
+            world.native = _core.Runtime(texts, handle)
         _asked = {"comm": str(world.ranks())} | asked
         _mpi_started = True
         os.environ[_RANK_TAKEN] = f"{os.getpid()} {_launched_as()}"
@@ -93,6 +96,7 @@ def init(comm: Any = None, **settings: str | float | bool | os.PathLike[str] | N
             target=_core.serve_callbacks, name="gradwire-callbacks", daemon=True
         )
         _callback_thread.start()
+        launched.on_start(world.rank())
 
 
 def is_initialized() -> bool:
@@ -107,6 +111,7 @@ def shutdown() -> None:
         if _forked or not is_initialized():
             return
         listeners.before_shutdown.call()
+        is_first = _place["rank"] == 0
         _place.clear()
         leaving, callbacks, _callback_thread = runtime(), _callback_thread, None
         world.native = _absent("gradwire has been shut down: call gradwire.init() to start again")
@@ -117,6 +122,8 @@ def shutdown() -> None:
             raise
         finally:
             _core.stop_callbacks()
+        if is_first:
+            launched.report(launched.Report.ENDED)
     if callbacks is not None and callbacks is not threading.current_thread():
         callbacks.join()
 
@@ -148,7 +155,7 @@ def cross_size() -> int:
 
 def new_group(ranks: Iterable[int]) -> Group:
     """Collective over the whole job, with the same `ranks` everywhere."""
-    return Group(runtime().new_group(integers("ranks", ranks)))
+    return Group(runtime().new_group(integers("ranks", ranks, bits=32)))
 
 
 def remove_group(group: Group) -> None:
@@ -174,6 +181,20 @@ def start_timeline(path: str | os.PathLike[str]) -> None:
 def stop_timeline() -> None:
     """Collective. The trace is complete when this returns on rank 0."""
     runtime().stop_timeline()
+
+
+@contextlib.contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    """Python cannot raise inside MPI_Init, and at exit nothing would catch what it raised."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _require_no_change(asked: Mapping[str, str]) -> None:
@@ -239,7 +260,8 @@ def _leave_at_exit() -> None:
     exception = _uncaught_exception()
     if exception is not None and is_initialized() and not _forked:
         abort(f"uncaught {exception}")
-    shutdown()
+    with _ended_by_ctrl_c():
+        shutdown()
 
 
 def _disown_in_child() -> None:

@@ -1,10 +1,12 @@
 """Lightning on gradwire: `lightning.Trainer(strategy=GradwireStrategy())`."""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gradwire as gw
+from gradwire import launched
 from gradwire._extras import importing
 
 with importing("lightning"):
@@ -22,9 +24,12 @@ with importing("lightning"):
     from gradwire.torch.optim.slots import parameters_of
     from gradwire.torch.trainers.checkpoints import whole_state_dict
     from gradwire.torch.trainers.optimizers import Optimizers, Options, Ours
+    from gradwire.torch.trainers.resuming import Resuming
     from gradwire.torch.trainers.start import join_the_job
 
 __all__ = ["GradwireStrategy"]
+
+_CHECKPOINT = "last.ckpt"
 
 
 class _Job(ClusterEnvironment):
@@ -61,6 +66,31 @@ class _Synchronizing(lightning.Callback):
         self._optimizers.synchronize(buffers=True)
 
 
+class _Resumer:
+    """In an elastic job it is the strategy's launcher, which alone sees fit()'s arguments."""
+
+    is_interactive_compatible = True
+
+    def __init__(self) -> None:
+        #: Set during fit().
+        self.resuming: Resuming | None = None
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
+        if trainer.state.fn != "fit":
+            return function(*args, **kwargs)
+        call = inspect.signature(function).bind(*args, **kwargs)
+        self.resuming = Resuming.if_elastic()
+        try:
+            if self.resuming and (folder := self.resuming.last_checkpoint()):
+                call.arguments["ckpt_path"] = str(folder / _CHECKPOINT)
+            return function(*call.args, **call.kwargs)
+        finally:
+            self.resuming = None
+
+    def kill(self, signum: int) -> None:
+        pass
+
+
 class GradwireStrategy(DDPStrategy):
     """Collective. Data parallelism in which the optimizers average the gradients, with no DDP.
 
@@ -81,7 +111,11 @@ class GradwireStrategy(DDPStrategy):
         join_the_job(needs_group=True)
         super().__init__(cluster_environment=_Job())
         self._ours = Optimizers(Options(compression, overlap, local_steps))
-        self._callback = _Synchronizing(self._ours)
+        self._callback, self._resumer = _Synchronizing(self._ours), _Resumer()
+
+    @property
+    def launcher(self) -> Any:
+        return self._resumer if launched.state_dir() else None
 
     @property
     def root_device(self) -> torch.device:
@@ -152,8 +186,16 @@ class GradwireStrategy(DDPStrategy):
         real = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
         if isinstance(real, Ours) and real.has_own_share:
             getattr(real, "consolidate_state_dict", lambda: None)()  # a sharded optimizer's
-            return whole_state_dict(real, saves=self.is_global_zero)
+            commits = self._resumer.resuming is not None and gw.local_rank() == 0
+            return whole_state_dict(real, saves=self.is_global_zero or commits)
         return super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(checkpoint, *args, **kwargs)
+        if self._resumer.resuming is not None and "optimizer_states" in checkpoint:
+            with self._resumer.resuming.committing() as folder:
+                if gw.local_rank() == 0:
+                    torch.save(checkpoint, folder / _CHECKPOINT)
 
     def teardown(self) -> None:
         vars(self.precision_plugin).pop("clip_gradients", None)

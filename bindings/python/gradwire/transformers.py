@@ -17,6 +17,7 @@ with importing("transformers"):
     from gradwire.accelerate import Accelerator, refuse, start
     from gradwire.torch.ops.compression import CompressionChoice
     from gradwire.torch.trainers.optimizers import Options
+    from gradwire.torch.trainers.resuming import Resuming
 
 __all__ = ["Trainer"]
 
@@ -65,6 +66,7 @@ class Trainer(transformers.Trainer):
         **kwargs: Any,
     ) -> None:
         self._options = Options(compression, overlap, local_steps)
+        self._resuming: Resuming | None = None
         super().__init__(*args, **kwargs)
         # First, since the script's own callbacks may save the model.
         self.callback_handler.callbacks.insert(0, _Synchronizing(self.accelerator))
@@ -92,12 +94,33 @@ class Trainer(transformers.Trainer):
             self.optimizer = optimizer = self.accelerator.prepare(optimizer)
         return optimizer
 
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """In an elastic job it goes on from its own last checkpoint, once there is one."""
+        self._resuming = Resuming.if_elastic()
+        if self._resuming and (folder := self._resuming.last_checkpoint()):
+            resume_from_checkpoint = str(next(folder.glob("**/checkpoint-*")))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.synchronize()
         return super().evaluation_loop(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """No public method or callback comes before every checkpoint on every rank."""
+        self._save_whole(*args, **kwargs)
+        if self._resuming is None:
+            return
+        best = self.state.best_model_checkpoint
+        with self._resuming.committing() as folder:
+            on_each_host = {"output_dir": str(folder), "save_on_each_node": True}
+            plain = {"save_only_model": False, "push_to_hub": False, "save_total_limit": None}
+            with mock.patch.dict(vars(self.args), on_each_host | plain):
+                self._save_whole(*args, **kwargs)
+            self.state.best_model_checkpoint = best  # not the copy, which does not last
+            for file in folder.glob("**/trainer_state.json") if gw.local_rank() == 0 else ():
+                self.state.save_to_json(str(file))
+
+    def _save_whole(self, *args: Any, **kwargs: Any) -> None:
         saves = self.args.should_save and not self.args.save_only_model
         with self.accelerator.checkpointing(saves=saves):
             super()._save_checkpoint(*args, **kwargs)

@@ -13,7 +13,7 @@ from gradwire.group import integers
 from gradwire.handle import Handle, together
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
 from gradwire.torch.horovod.reduce_op import Average, ReduceOp, op_name
-from gradwire.torch.ops import operations
+from gradwire.torch.ops import operations, sparse
 from gradwire.torch.ops.tensors import is_plain_on_host, result_of
 
 
@@ -121,7 +121,7 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: ReduceOp, process_set: ProcessSet = global_process_set
 ) -> Handle[Tensor]:
     """Starts summing or averaging a sparse tensor. Call the handle, or synchronize() it."""
-    return operations.sparse_allreduce(process_set.group, tensor, name or "", op_name(op))
+    return sparse.allreduce(process_set.group, tensor, name or "", op_name(op))
 
 
 def allgather_async(

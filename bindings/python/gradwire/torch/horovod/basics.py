@@ -1,6 +1,7 @@
 """Horovod's calls that concern the job as a whole: start-up, shutdown, join, and what is built."""
 
 import collections
+import datetime
 import importlib
 import os
 from collections.abc import Sequence
@@ -44,10 +45,13 @@ def init(
             add_process_set(process_set)
 
 
-def init_process_group(**settings: Any) -> None:
-    """Collective. Calls init(**settings), and makes gradwire torch.distributed's default group."""
+def init_process_group(timeout: datetime.timedelta | None = None, **settings: Any) -> None:
+    """Collective. Calls init(**settings), and makes gradwire torch.distributed's default group.
+
+    Until shutdown(), `timeout` takes the place of the job's for the operations of all ranks.
+    """
     init(**settings)
-    backend.start()
+    backend.start(timeout)
 
 
 def shutdown() -> None:

@@ -94,10 +94,10 @@ def broadcast_optimizer_state(
     together([operations.broadcast(group, tensor, tensor, root) for tensor in tensors]).wait()
     if not is_root or isinstance(optimizer, Local):  # whose ranks must all start over alike
         load(outline.rebuild(text, tensors))
-        _match_memory_formats(optimizer)
+        match_memory_formats(optimizer)
 
 
-def _match_memory_formats(optimizer: Optimizer) -> None:
+def match_memory_formats(optimizer: Optimizer) -> None:
     """Optimizers create state with their parameter's strides, and the fused ones rely on that."""
     for parameter, state in optimizer.state.items():
         if not isinstance(parameter, Tensor) or parameter.is_contiguous():
