@@ -33,6 +33,7 @@ constexpr Entry kCommands[] = {
     {"allgather", "beside MPI_Allgather", collective<Collective::kAllgather>},
     {"reduce-scatter", "beside MPI_Reduce_scatter_block", collective<Collective::kReduceScatter>},
     {"alltoall", "beside MPI_Alltoall", collective<Collective::kAlltoall>},
+    {"send", "from one rank to the next, beside MPI's", collective<Collective::kSend>},
     {"codec", "encoding and decoding alone, beside memcpy", make_codec_command},
     {"urgent", "how soon a small tensor overtakes a large one", make_urgent_command},
     {"replay", "a model's training step, beside the ideal schedule", make_replay_command},

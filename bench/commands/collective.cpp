@@ -1,5 +1,5 @@
-// The five collectives over a range of sizes, with nccl-tests' flags and columns, then plain MPI's
-// time on the same buffers.
+// The five collectives and send over a range of sizes, with nccl-tests' flags and columns, then
+// plain MPI's time on the same buffers.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -16,7 +16,7 @@ constexpr double kMiB = 1 << 20;
 
 /// The share of the tensor that a rank must send: nccl-tests' ratio of busbw to algbw.
 double bus_factor(Collective collective, int ranks) {
-  if (collective == Collective::kBroadcast) return 1;
+  if (has_root(collective)) return 1;
   return (collective == Collective::kAllreduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
 }
 
@@ -45,6 +45,8 @@ class CollectiveCommand final : public Command {
     flags.integer("stepfactor,f", "the factor between sizes", factor_, 2);
     flags.bytes("stepbytes,i", "a fixed step between sizes, in place of the factor", step_bytes_);
     rules_.declare(flags);
+    flags.integer("batch", "operations in a row in each sample; 0 for 2 ms of them", rules_.batch,
+                  0);
     flags.custom("datatype,d", "float, double, half, bfloat16, int8 and so on, or all", "float",
                  [this](const std::string& text) { dtypes_ = parse_dtypes(text); });
     if (reduces(base_.collective)) {
@@ -55,7 +57,7 @@ class CollectiveCommand final : public Command {
                    [](const std::string& text) { parse_reduce_ops(text); });
     }
     flags.integer("check,c", "untimed operations whose results are checked", checks_, 0);
-    if (base_.collective == Collective::kBroadcast) {
+    if (has_root(base_.collective)) {
       flags.integer("root,r", "the rank that sends", base_.root, 0);
     }
     if (base_.collective == Collective::kAllreduce) {

@@ -1,4 +1,5 @@
-// How long a small allreduce of high priority takes while a large one is under way.
+// How long a small sum of high priority takes while a large one is under way. Each is an allreduce,
+// or a pushpull.
 #include <algorithm>
 
 #include "bench/commands/command.hpp"
@@ -14,6 +15,8 @@ class UrgentCommand final : public Command {
     flags.bytes("large", "the size of the tensor that is under way", large_bytes_);
     flags.bytes("urgent", "the size of the one that overtakes it", urgent_bytes_);
     flags.integer("probes", "urgent tensors during each large one, evenly spaced", probes_, 1);
+    flags.toggle("large-by-store", "the large tensor is a store's pushpull", large_by_store_);
+    flags.toggle("urgent-by-store", "the urgent one is", urgent_by_store_);
     rules_.declare(flags);
     flags.compression(compression_);
   }
@@ -24,11 +27,20 @@ class UrgentCommand final : public Command {
     Workload large(job,
                    {.name = "large", .count = floats(large_bytes_), .compression = compression_});
     Workload urgent(job, {.name = "urgent", .count = floats(urgent_bytes_), .priority = 1});
-    const auto time_alone = [&](Workload& workload) {
-      return run_contest(job, {{.run = [&] { workload.run(runtime); }}}, rules_)[0].seconds;
+    std::optional<KVStore> store;
+    if (large_by_store_ || urgent_by_store_) store.emplace(runtime);
+    const auto starter = [&](Workload& workload, bool by_store) -> Start {
+      if (!by_store) return [&] { return workload.start(runtime); };
+      workload.add_key(store.value());
+      return [&] { return workload.start(store.value()); };
     };
-    const double urgent_seconds = time_alone(urgent);
-    const double large_seconds = time_alone(large);
+    const Start start_large = starter(large, large_by_store_);
+    const Start start_urgent = starter(urgent, urgent_by_store_);
+    const auto time_alone = [&](const Start& start) {
+      return run_contest(job, {{.run = [&] { start().wait(); }}}, rules_)[0].seconds;
+    };
+    const double urgent_seconds = time_alone(start_urgent);
+    const double large_seconds = time_alone(start_large);
 
     std::vector<double> latencies;
     std::vector<double> disturbed;
@@ -36,10 +48,11 @@ class UrgentCommand final : public Command {
     for (int sample = 0; sample < rules_.samples; ++sample) {
       large.reset();
       urgent.reset();
-      disturbed.push_back(probe(job, runtime, large, urgent, large_seconds, latencies));
+      disturbed.push_back(probe(job, start_large, start_urgent, large_seconds, latencies));
       wrong += urgent.count_wrong();
     }
     wrong += large.count_wrong();
+    if (store) store->close();
 
     std::optional<double> typical;
     std::optional<double> worst;
@@ -66,22 +79,24 @@ class UrgentCommand final : public Command {
   }
 
  private:
+  using Start = std::function<Handle()>;
+
   static std::size_t floats(std::size_t bytes) { return (bytes + 3) / sizeof(float); }
 
   /// Runs the large tensor once and returns its time. Appends the latency, on the slowest rank, of
   /// each urgent tensor that began while the large one was under way on every rank.
-  double probe(const Job& job, Runtime& runtime, Workload& large, Workload& urgent,
+  double probe(const Job& job, const Start& start_large, const Start& start_urgent,
                double large_seconds, std::vector<double>& latencies) const {
     std::vector<double> seconds(probes_);
     std::vector<double> too_late(probes_);
     job.barrier();
     const double start = now_seconds();
-    const Handle handle = large.start(runtime);
+    const Handle handle = start_large();
     for (int i = 0; i < probes_; ++i) {
       sleep_until(start + large_seconds * (i + 1) / (probes_ + 1));
       too_late[i] = handle.done() ? 1 : 0;
       const double submitted = now_seconds();
-      urgent.run(runtime);
+      start_urgent().wait();
       seconds[i] = now_seconds() - submitted;
     }
     handle.wait();
@@ -98,6 +113,8 @@ class UrgentCommand final : public Command {
   std::size_t large_bytes_ = 32 << 20;
   std::size_t urgent_bytes_ = 4 << 10;
   int probes_ = 8;
+  bool large_by_store_ = false;
+  bool urgent_by_store_ = false;
   Rules rules_{.samples = 5, .warmups = 2};
   Compression compression_;
 };

@@ -25,6 +25,7 @@ class Setting:
     #: In netlab's spelling. With none, the ranks run on this host itself.
     link: str | None = None
     round_trip_ms: int = 0
+    loss_percent: float = 0
 
     @property
     def name(self) -> str:
@@ -42,11 +43,15 @@ class Setting:
         return f"{self.hosts} hosts{ranks}, {rate.replace('none', 'unlimited')}{trip}"
 
     def launcher(self) -> list[str]:
+        ranks = str(self.hosts * self.ranks_a_host)
+        return [*self.lab(), "mpirun", "-n", ranks, "--bind-to", "none"]
+
+    def lab(self) -> list[str]:
         slots = ["env", f"NETLAB_SLOTS={self.ranks_a_host}"] if self.ranks_a_host > 1 else []
         trip = ["env", f"NETLAB_RTT_MS={self.round_trip_ms}"] if self.round_trip_ms else []
+        trip += [f"NETLAB_LOSS_PERCENT={self.loss_percent:g}"] if self.loss_percent else []
         netlab = str(ROOT / "scripts" / "netlab")
-        lab = [*slots, *trip, netlab, str(self.hosts), self.link] if self.link else []
-        return [*lab, "mpirun", "-n", str(self.hosts * self.ranks_a_host), "--bind-to", "none"]
+        return [*slots, *trip, netlab, str(self.hosts), self.link] if self.link else []
 
 
 def python() -> Path:

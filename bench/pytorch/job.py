@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
 
     def command(name: str, what: str, rounds: int | None, samples: int) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, parents=[common], help=what)
-        if name not in ("converge", "learn"):
+        if name not in ("converge", "learn", "hsdp"):
             sub.add_argument("--rounds", type=positive, default=rounds, help="turns of each")
         if samples:
             sub.add_argument("--samples", type=positive, default=samples, help="in each turn")
@@ -64,6 +64,8 @@ def parse_arguments() -> argparse.Namespace:
     command("four-bytes", "an allreduce of 4 bytes, out of place", 20, 5)
     sub = command("allreduce", "allreduces in place", None, 0)
     sub.add_argument("sizes", nargs="+", type=size, help="bytes, as in 4, 256K or 64M")
+    sub = command("arrays", "allreduces of NumPy's and PyTorch's memory, beside MPI", None, 0)
+    sub.add_argument("sizes", nargs="+", type=size, help="bytes, as in 4, 256K or 64M")
     sub = command("step", "a training step", 3, 2)
     sub.add_argument("models", nargs="+", choices=workloads.MODELS)
     sub = command("converge", "an example's training, until it is good enough", None, 0)
@@ -73,6 +75,9 @@ def parse_arguments() -> argparse.Namespace:
     sub = command("learn", "a language model's loss after so many steps", None, 0)
     sub.add_argument("task", choices=["gpt", "distilgpt2"])
     sub.add_argument("--steps", type=positive, default=1000)
+    sub.add_argument("--seed", type=int, default=0)
+    sub = command("hsdp", "a sharded model's loss and bytes, dense and with fsdp_hook", None, 0)
+    sub.add_argument("--steps", type=positive, default=300)
     sub.add_argument("--seed", type=int, default=0)
     sub = command("trainers", "a step through each plugin, and through the stock trainer", 2, 3)
     sub.add_argument(
@@ -96,6 +101,15 @@ def measure(options: argparse.Namespace, twin: Twin | None) -> Iterator[Row]:
 
         for size_bytes in options.sizes:
             yield {"work": "allreduce"} | allreduce.measure(size_bytes, options.rounds, twin)
+    elif options.command == "arrays":
+        import allreduce
+
+        for row in allreduce.measure_arrays(options.sizes, options.rounds):
+            yield {"work": "arrays"} | row
+    elif options.command == "hsdp":
+        import hsdp
+
+        yield {"work": "hsdp"} | hsdp.measure(options.steps, options.seed)
     elif options.command == "converge":
         import convergence
 

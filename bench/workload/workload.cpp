@@ -119,6 +119,12 @@ ReduceOptions Workload::next_options() {
 
 Handle Workload::start(Group& group) { return group.allreduce_async(given_input_, next_options()); }
 
+Handle Workload::start(KVStore& store) {
+  const ReduceOptions options = next_options();
+  return store.pushpull_async(options.name, given_input_,
+                              {options.priority, options.out, options.compression});
+}
+
 void Workload::run(Group& group) {
   ReduceOptions options = next_options();
   const auto plain = [&] { return OpOptions{options.name, options.priority, options.out}; };
@@ -135,6 +141,13 @@ void Workload::run(Group& group) {
     case Collective::kAllgather:
       group.allgather(given_input_, plain());
       break;
+    case Collective::kSend: {
+      std::optional<Handle> receiving;
+      if (group.rank() == receiver()) receiving = group.recv_async(given_output_, task_.root);
+      if (group.rank() == task_.root) group.send(given_input_, receiver());
+      if (receiving) receiving->wait();
+      break;
+    }
     default:
       group.alltoall(given_input_, {}, plain());
   }
@@ -158,6 +171,14 @@ std::function<void()> Workload::plain_mpi() const {
       return [=] { MPI_Allgather(in, count, type, out, count, type, MPI_COMM_WORLD); };
     case Collective::kReduceScatter:
       return [=] { MPI_Reduce_scatter_block(in, out, count, type, op, MPI_COMM_WORLD); };
+    case Collective::kSend: {
+      const int to = job_->rank() == root ? receiver() : MPI_PROC_NULL;
+      const int from = job_->rank() == receiver() ? root : MPI_PROC_NULL;
+      return [=] {
+        MPI_Sendrecv(in, count, type, to, 0, out, count, type, from, 0, MPI_COMM_WORLD,
+                     MPI_STATUS_IGNORE);
+      };
+    }
     default:
       return [=] { MPI_Alltoall(in, count, type, out, count, type, MPI_COMM_WORLD); };
   }
@@ -185,6 +206,8 @@ std::size_t Workload::count_wrong_exact() const {
       return Pattern::reduced(key_).count_wrong(output);
     case Collective::kBroadcast:
       return Pattern::input(key_, task_.root).count_wrong(output);
+    case Collective::kSend:
+      return job_->rank() == receiver() ? Pattern::input(key_, task_.root).count_wrong(output) : 0;
     case Collective::kReduceScatter:
       return Pattern::reduced(key_).count_wrong(output, my_first);
     default:

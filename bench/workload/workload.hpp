@@ -11,6 +11,7 @@
 #include "bench/harness/job.hpp"
 #include "bench/workload/pattern.hpp"
 #include "gradwire/group.hpp"
+#include "gradwire/store.hpp"
 
 namespace gradwire::bench {
 
@@ -20,15 +21,20 @@ enum class Collective : std::uint8_t {
   kAllgather,
   kReduceScatter,
   kAlltoall,
+  kSend,  // from the root to the next rank
 };
 
 constexpr bool reduces(Collective collective) {
   return collective == Collective::kAllreduce || collective == Collective::kReduceScatter;
 }
 
+constexpr bool has_root(Collective collective) {
+  return collective == Collective::kBroadcast || collective == Collective::kSend;
+}
+
 /// The pieces of Task::count elements that the larger buffer holds.
 constexpr int pieces(Collective collective, int ranks) {
-  return collective == Collective::kAllreduce || collective == Collective::kBroadcast ? 1 : ranks;
+  return collective == Collective::kAllreduce || has_root(collective) ? 1 : ranks;
 }
 
 struct Task {
@@ -56,6 +62,9 @@ class Workload {
 
   /// For an allreduce only.
   Handle start(Group& group);
+  /// The same as a pushpull, on a store with no optimizer.
+  void add_key(KVStore& store) const { store.init(task_.name, input_); }
+  Handle start(KVStore& store);
   /// The blocking call, as plain MPI's is.
   void run(Group& group);
 
@@ -76,6 +85,7 @@ class Workload {
 
  private:
   ReduceOptions next_options();
+  [[nodiscard]] int receiver() const { return (task_.root + 1) % job_->size(); }
   [[nodiscard]] std::size_t count_wrong_exact() const;
   [[nodiscard]] std::size_t count_wrong_compressed() const;
 
