@@ -102,24 +102,28 @@ int Communicator::host_leader() {
 
 Duration Communicator::measure_latency() {
   if (size_ == 1) return {};
-  // One barrier can end at once for the last rank to enter it; two in a row cannot.
-  Duration fastest = Duration::max();
-  for (int attempt = 0; attempt < (fastest < 20ms ? 4 : 2); ++attempt) {
-    const TimePoint start = Clock::now();
-    for (int barrier = 0; barrier < 2; ++barrier) {
-      MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(MPI_Ibarrier(comm_, &request), "MPI_Ibarrier");
-      wait(request, "starting");
-    }
-    fastest = std::min<Duration>(fastest, Clock::now() - start);
-  }
   const auto hops = static_cast<int>(std::bit_width(static_cast<unsigned>(size_ - 1)));
-  std::int64_t& nanoseconds = lend(std::int64_t{fastest.count()} / (std::int64_t{2} * hops));
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &nanoseconds, 1, MPI_INT64_T, MPI_MAX, comm_, &request),
-            "MPI_Iallreduce");
-  wait(request, "starting");
-  return Duration(nanoseconds);
+  Duration fastest = Duration::max();
+  const auto measure_twice = [&] {
+    MPI_Request request = MPI_REQUEST_NULL;
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      const TimePoint start = Clock::now();
+      // One barrier can end at once for the last rank to enter it; two in a row cannot.
+      for (int barrier = 0; barrier < 2; ++barrier) {
+        check_mpi(MPI_Ibarrier(comm_, &request), "MPI_Ibarrier");
+        wait(request, "starting");
+      }
+      fastest = std::min<Duration>(fastest, Clock::now() - start);
+    }
+    std::int64_t& nanoseconds = lend(std::int64_t{fastest.count()});
+    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &nanoseconds, 1, MPI_INT64_T, MPI_MAX, comm_, &request),
+              "MPI_Iallreduce");
+    wait(request, "starting");
+    return Duration(nanoseconds);
+  };
+  // A short time may be mostly noise, and is cheap to take again. All ranks decide by one figure.
+  const Duration first = measure_twice();
+  return (first < 20ms ? measure_twice() : first) / (2 * hops);
 }
 
 }  // namespace gradwire

@@ -114,7 +114,7 @@ void Lane::submit(const std::shared_ptr<Message>& message) {
 }
 
 void Lane::refuse_receives_if_alone() {
-  const int left = negotiator_.left().count();
+  const int left = drained_.count();
   if (left > 0 && left + 1 >= fabric_->placement.size()) messages_.refuse_open_receives();
 }
 
@@ -149,12 +149,15 @@ bool Lane::negotiate_held_back() {
   return !ready.empty();
 }
 
-// So is a leave, and until its sends and receives have ended. Once all have left, none is under
-// way.
+// So is a leave.
 bool Lane::announce_leaving() {
-  if (!leaving_ || has_announced_leaving_ || holds_back() || !messages_.finished()) return false;
+  if (!leaving_ || has_announced_leaving_ || holds_back()) return false;
   negotiator_.leave();
   return has_announced_leaving_ = true;
+}
+
+bool Lane::has_just_drained() const {
+  return has_announced_leaving_ && !has_announced_draining_ && messages_.finished();
 }
 
 void Lane::join(const std::shared_ptr<Completion>& completion) {
@@ -209,7 +212,7 @@ bool Lane::is_busy() const {
 
 bool Lane::wants_vote() const {
   if (voting_.active_since() || everyone_left_) return false;
-  if (negotiator_.has_news() || executor_.wants_other_slices()) return true;
+  if (negotiator_.has_news() || has_just_drained() || executor_.wants_other_slices()) return true;
   if (const auto called = voting_.called_since()) {
     return is_busy() || host_.now() - *called >= kIdleAnswerDelay;
   }
@@ -227,6 +230,10 @@ bool Lane::step() {
     Ballot ballot = negotiator_.take_ballot();
     executor_.fill(ballot, voting_.steps());
     stragglers_.fill(ballot);
+    if (has_just_drained()) {
+      ballot.drained.insert(fabric_->placement.rank());
+      has_announced_draining_ = true;
+    }
     voting_.enter(std::move(ballot));
     vote_began_ = host_.now();
     progressed = true;
@@ -263,8 +270,9 @@ void Lane::conclude_vote(Ballot& merged) {
     end_join(nullptr);
   }
   refuse_join_if_ranks_left();
+  drained_ |= merged.drained;
   refuse_receives_if_alone();
-  everyone_left_ = negotiator_.left().count() == fabric_->placement.size();
+  everyone_left_ = drained_.count() == fabric_->placement.size();
 }
 
 bool Lane::is_at_rest() const {

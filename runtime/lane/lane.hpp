@@ -72,6 +72,7 @@ class Lane final : public Service {
   void end_join(std::exception_ptr error);
   void refuse_join_if_ranks_left();
   void refuse_receives_if_alone();
+  [[nodiscard]] bool has_just_drained() const;
 
   ServiceHost& host_;
   Channel channel_;
@@ -92,6 +93,8 @@ class Lane final : public Service {
   TimePoint joined_at_{};
   bool leaving_ = false;
   bool has_announced_leaving_ = false;
+  bool has_announced_draining_ = false;
+  RankSet drained_;
   bool everyone_left_ = false;
   TimePoint vote_began_{};
   TimePoint last_vote_{};

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "collectives/algorithms/allreduce.hpp"
@@ -43,10 +44,13 @@ Task add_host_squares(Exchange& exchange, std::span<const std::shared_ptr<const 
     any_sharded |= member->are_sharded;
   }
   if (!any_sharded) co_return;
-  auto* const bytes = reinterpret_cast<std::byte*>(&of_shards);
+  // An exception would free this frame under a transfer.
+  std::byte* const bytes = exchange.scratch(sizeof of_shards).data();
+  std::memcpy(bytes, &of_shards, sizeof of_shards);
   Task adding = allreduce_dense(exchange, {.dtype = DType::kFloat64}, {{bytes, bytes, 1, true}},
                                 /*by_library=*/false);
   co_await adding;
+  std::memcpy(&of_shards, bytes, sizeof of_shards);
   sum += of_shards;
 }
 

@@ -37,18 +37,24 @@ void PointToPoint::submit(const std::shared_ptr<Message>& message) {
   message->id = next_id_++;
   message->last_progress = message->submitted_at = host_.now();
   pending_.emplace_hint(pending_.end(), message->id, message);
-  if (!message->peer) {
-    const auto waiting = unmet_.lower_bound({false, message->tag, 0});
-    const auto last = unmet_.upper_bound({false, message->tag, INT_MAX});
-    const auto offered =
-        std::find_if(waiting, last, [](const auto& one) { return !one.second.offers.empty(); });
-    if (offered == last) {
-      open_receives_.emplace(message->tag, message->id);
-      return;
+  if (message->is_sent) return offer(*message);
+  open_receives_.emplace(message->tag, message->id);
+  offer_open_receives(message->tag);
+}
+
+void PointToPoint::offer_open_receives(int tag) {
+  for (auto first = open_receives_.lower_bound(tag);
+       first != open_receives_.end() && first->first == tag; first = open_receives_.erase(first)) {
+    Message& message = *pending_.at(first->second);
+    if (!message.peer) {
+      const auto last = unmet_.upper_bound({false, tag, INT_MAX});
+      const auto offered = std::find_if(unmet_.lower_bound({false, tag, 0}), last,
+                                        [](const auto& one) { return !one.second.offers.empty(); });
+      if (offered == last) return;
+      message.peer = std::get<2>(offered->first);
     }
-    message->peer = std::get<2>(offered->first);
+    offer(message);
   }
-  offer(*message);
 }
 
 void PointToPoint::offer(Message& message) {
@@ -81,13 +87,8 @@ void PointToPoint::on_offer(int peer, WireReader& reader) {
   const Route route{sends_here, tag, peer};
   Unmet& unmet = unmet_[route];
   unmet.offers.push_back({reader.number(), reader.choice(DType::kBool), reader.number()});
-  const auto open = open_receives_.lower_bound(tag);
-  if (sends_here || !unmet.own.empty() || open == open_receives_.end() || open->first != tag) {
-    return match(route);
-  }
-  Message& message = *pending_.at(open_receives_.extract(open).mapped());
-  message.peer = peer;
-  offer(message);
+  match(route);
+  offer_open_receives(tag);
 }
 
 void PointToPoint::match(const Route& route) {
@@ -268,6 +269,10 @@ std::string PointToPoint::describe_wait() const {
 void PointToPoint::refuse_open_receives() {
   for (const auto& [tag, id] : std::exchange(open_receives_, {})) {
     Message& message = *pending_.at(id);
+    if (message.peer) {
+      offer(message);
+      continue;
+    }
     end(message, std::make_exception_ptr(PeerError(
                      describe(message) + " has no send: this rank, or all others, shut down")));
   }

@@ -89,6 +89,7 @@ class PointToPoint final : public Service {
   [[nodiscard]] std::string describe(const Message& message) const;
 
   void offer(Message& message);
+  void offer_open_receives(int tag);
   void on_offer(int peer, WireReader& reader);
   void on_refusal(int peer, WireReader& reader);
   void on_values(int peer, WireReader& reader);
@@ -108,7 +109,7 @@ class PointToPoint final : public Service {
   std::map<std::uint64_t, std::shared_ptr<Message>> pending_;
   std::uint64_t next_id_ = 0;
   std::map<Route, Unmet> unmet_;
-  /// Receives from any rank, by tag, and oldest first.
+  /// Receives from any rank, and the later ones that wait behind them. By tag, and oldest first.
   std::multimap<int, std::uint64_t> open_receives_;
   std::vector<std::uint64_t> waiting_for_gpu_;
   /// By position, so that a far peer holds up no near one.

@@ -50,6 +50,7 @@ void Ballot::merge(const Ballot& other) {
   }
   joined |= other.joined;
   left |= other.left;
+  drained |= other.drained;
   position = std::max(position, other.position);
   slice_bytes = std::min(slice_bytes, other.slice_bytes);
   nccl_slice_bytes = std::min(nccl_slice_bytes, other.nccl_slice_bytes);
@@ -81,6 +82,7 @@ void Ballot::write(WireWriter& writer) const {
   }
   joined.write(writer);
   left.write(writer);
+  drained.write(writer);
   writer.number(position);
   writer.number(slice_bytes);
   writer.number(nccl_slice_bytes);
@@ -114,6 +116,7 @@ Ballot Ballot::read(WireReader& reader, int group_size) {
   }
   ballot.joined = RankSet::read(reader, group_size);
   ballot.left = RankSet::read(reader, group_size);
+  ballot.drained = RankSet::read(reader, group_size);
   ballot.position = reader.number();
   ballot.slice_bytes = reader.number();
   ballot.nccl_slice_bytes = reader.number();

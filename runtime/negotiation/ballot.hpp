@@ -65,6 +65,8 @@ struct Ballot {
   /// The ranks that have joined, or left, since the last vote.
   RankSet joined;
   RankSet left;
+  /// Those that have left, and whose sends and receives have ended too.
+  RankSet drained;
   /// See SliceOrder::promise. The highest wins.
   std::uint64_t position = 0;
   /// The smallest wins.

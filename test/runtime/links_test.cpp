@@ -69,7 +69,8 @@ struct Job : Cluster {
 TEST(LongLink, FillsUpWithinTheFirstTensorAndStaysFull) {
   for (const std::vector<int>& host_ids : {std::vector{0, 1}, {0, 1, 2, 3}, {0, 0, 1}}) {
     Job job(host_ids, kLong);
-    EXPECT_GT(efficiency(job, 128 * kMB, kGbit), 0.4) << host_ids.size() << " ranks";
+    // Finding the rate takes about seven doublings, of up to two round trips each.
+    EXPECT_GT(efficiency(job, 128 * kMB, kGbit), 0.3) << host_ids.size() << " ranks";
     for (int step = 0; step < 4; ++step) {
       EXPECT_GT(efficiency(job, 128 * kMB, kGbit), 0.8) << host_ids.size() << " ranks, " << step;
     }

@@ -116,6 +116,26 @@ TEST(PointToPoint, ARecvFromAnyRankTakesOnlyItsTagAndTellsTheSender) {
   EXPECT_EQ(late->sender, 1);
 }
 
+TEST(PointToPoint, ALaterRecvDoesNotOvertakeOneFromAnyRank) {
+  Cluster cluster({0, 1}, kImpatient);
+  const Pending first = cluster.recv(0, ramp(1, -1), std::nullopt, 7);
+  const Pending second = cluster.recv(0, ramp(1, -1), 1, 7);
+  cluster.run_for(10ms);
+  for (const int value : {10, 20}) cluster.send(1, ramp(1, value), 0, {.tag = 7});
+  EXPECT_THAT(wait(cluster, first), ElementsAre(10));
+  EXPECT_THAT(wait(cluster, second), ElementsAre(20));
+}
+
+TEST(PointToPoint, AnUnmetRecvDoesNotHideThatItsRankHasLeft) {
+  Cluster cluster({0, 1}, kImpatient);
+  const Pending unmet = cluster.recv(0, ramp(1, -1), 1, 7);
+  cluster.coordinator(0).leave();
+  expect_error<PeerError>(cluster, cluster.submit(1, make_allreduce(ramp(1, 0), {.name = "w"})),
+                          HasSubstr("'w' needs rank 0"));
+  cluster.send(1, ramp(1, 5), 0, {.tag = 7});
+  EXPECT_THAT(wait(cluster, unmet), ElementsAre(5));
+}
+
 TEST(PointToPoint, AnotherSizeOrTypeFailsBothEndsAndTheNextPairWorks) {
   Cluster cluster({0, 1}, kImpatient);
   for (const TensorView& room : {ramp(4, -1), allocate(DType::kFloat32, {3})}) {

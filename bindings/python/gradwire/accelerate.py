@@ -5,8 +5,11 @@ import functools
 import inspect
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
+
+import numpy as np
 
 import gradwire as gw
 from gradwire._extras import importing
@@ -173,6 +176,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             yield
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Collective under a codec, under local steps and in an elastic job."""
         on_each_host = self.project_configuration.save_on_each_node
         saves = self.is_local_main_process if on_each_host else self.is_main_process
         with self.checkpointing(saves=saves):
@@ -192,6 +196,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if folder is not None:
             with self._on_each_host():
                 self.load_state(str(folder))
+        if self._resuming is not None and self.project_configuration.automatic_checkpoint_naming:
+            saved = Path(self.project_dir).glob("checkpoints/checkpoint_[0-9]*")
+            after = [int(path.name.split("_")[1]) + 1 for path in saved]
+            following = np.array([max([self.save_iteration, *after])])
+            self.project_configuration.iteration = int(gw.allreduce(following, op="max")[0])
         return folder is not None
 
     @functools.cached_property

@@ -18,7 +18,7 @@ from types import TracebackType
 
 #: The variables that the launcher sets: the mark, and in an elastic job the others.
 MARK, STATE_DIR, JOB = "GW_LAUNCH_MARK", "GW_STATE_DIR", "GW_JOB"
-RESTARTS, HAS_COMMITTED = "GW_RESTARTS", "GW_HAS_COMMITTED"
+RESTARTS, COMMITS = "GW_RESTARTS", "GW_COMMITS"
 
 _CAUSED_ELSEWHERE = re.compile(r"gave no sign of life|rank \d+ failed: |TransportError")
 
@@ -27,6 +27,7 @@ class Report(enum.Enum):
     #: Between these two the ranks watch one another's signs of life.
     STARTED = "started"
     ENDED = "ended"
+    #: With its series and its number.
     COMMITTED = "committed"
     #: Every host has the last commit, and the ranks wait to be ended.
     READY_TO_RESTART = "ready"
@@ -43,6 +44,11 @@ def state_dir() -> Path | None:
 
 def restarts() -> int:
     return int(os.environ.get(RESTARTS, 0))
+
+
+def last_commit(series: str) -> int:
+    """The number of the last one that an earlier attempt has reported, or 0."""
+    return int(json.loads(os.environ.get(COMMITS, "{}")).get(series, 0))
 
 
 def report(kind: Report, text: str = "") -> None:

@@ -36,9 +36,13 @@ class Model(torch.nn.Linear):
 
 
 def with_accelerate():
+    from accelerate.utils import ProjectConfiguration
+
     from gradwire.accelerate import Accelerator
 
-    accelerator, plain = Accelerator(compression="int4"), Model()
+    naming = ProjectConfiguration(str(OUTPUT), automatic_checkpoint_naming=True)
+    accelerator, plain = Accelerator(compression="int4", project_config=naming), Model()
+    (OUTPUT / "checkpoints" / "checkpoint_0").mkdir(parents=True, exist_ok=True)
     model, optimizer = accelerator.prepare(plain, torch.optim.AdamW(plain.parameters()))
     assert accelerator.resume() == (launched.restarts() > 0)
     while plain.step < STEPS:
@@ -46,7 +50,7 @@ def with_accelerate():
         optimizer.step()
         optimizer.zero_grad()
         if plain.step % STEPS_A_SAVE == 0:
-            accelerator.save_state(str(OUTPUT / "saved"))
+            accelerator.save_state()
 
 
 def with_transformers():

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,27 @@ def test_a_damaged_commit_falls_back_to_the_one_before_and_two_are_an_error(root
     on_first_rank(lambda: spoil(2))
     with pytest.raises(gw.CheckpointError, match="no whole one"):
         resumed_step()
+
+
+def test_going_back_beyond_the_reported_commit_is_said_and_later_ones_outrank_it(root, monkeypatch):
+    count_to(counter(), 2)
+    monkeypatch.setenv(launched.COMMITS, json.dumps({"series-0": 500}))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert count_to(counter(), 3) == 2
+    assert ["going back to commit 2" in str(one.message) for one in caught] == [True][gw.rank() :]
+    assert max(folder.number_of(each.name) for each in root.glob("*/series-0/*")) > 501
+
+
+def test_under_local_steps_a_commit_needs_the_state_of_every_rank_that_is_here(root):
+    def start():
+        model = torch.nn.Linear(2, 2)
+        optimizer = hvd.LocalStepOptimizer(torch.optim.SGD(model.parameters()), model, 4)
+        return hvd.elastic.TorchState(model, optimizer, step=0, values=torch.zeros(1))
+
+    count_to(start(), 3)
+    on_first_rank(lambda: next(root.glob(f"*/series-0/3-*/state@{gw.size() - 1}@*")).unlink())
+    assert count_to(start(), 0) == 2
 
 
 def test_a_full_disk_fails_the_commit_on_every_rank_and_keeps_the_last(root, monkeypatch):

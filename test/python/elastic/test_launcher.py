@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -144,6 +145,27 @@ def test_a_discovery_script_that_fails_keeps_its_last_list(tmp_path):
     job = run_elastic(tmp_path, "-c", code, hosts=2)
     assert starts(job) == ["01"] and told(job) == [{}], str(job)
     assert len(re.findall("its last list stays: status 1: cat:", job.stderr)) == 1, str(job)
+
+
+def test_a_new_host_that_cannot_start_the_script_is_left_out(tmp_path):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent(f"""
+        import socket, sys, time
+        assert socket.gethostname() != "host1"
+        import gradwire as gw
+        from gradwire import launched
+        from gradwire.commits.series import Series
+        gw.init()
+        if launched.restarts() == 0:
+            open("{tmp_path}/hosts", "w").write("host0\\nhost1")
+            while not launched.is_asked_to_restart():
+                time.sleep(0.05)
+            Series(launched.state_dir(), "none").restart()
+        """)
+    )
+    job = run_elastic(tmp_path, tmp_path / "job.py", hosts=2, listed=1)
+    assert starts(job) == ["0", "01", "01", "01", "0"], str(job)
+    assert "host1 has failed to start, so often that it is left out" in job.stderr
 
 
 def test_run_returns_each_ranks_result_or_raises_its_error():

@@ -61,7 +61,7 @@ class Series:
         """Collective."""
         # A group of its own lets the copies go on while a rank has joined.
         self._group = gw.new_group(range(gw.size()))
-        self._is_first = name == "series-0"
+        self._name, self._reported = name, launched.last_commit(name)
         host = urllib.parse.quote(gw.info()["hosts"][gw.rank()], safe="").replace(".", "%2E")
         self.places: list[Place] = []
         for rank, (its_host, local_rank) in enumerate(self._gather([host, gw.local_rank()])):
@@ -78,8 +78,9 @@ class Series:
         self._known = sorted(
             {*itertools.chain(*known)}, key=lambda each: (folder.number_of(each), each)
         )
-        self._number = folder.number_of(self._known[-1]) if self._known else 0
-        # A host that returns may have a commit of this number that the others never finished.
+        self._newest = folder.number_of(self._known[-1]) if self._known else 0
+        # A host that returns may have later commits than these hosts, which must then lose to ours.
+        self._number = max(self._newest, self._reported + 2 if self._reported else 0)
         self._token = self._gather(secrets.token_hex(4))[0]
         self._whole: str | None = None
         self._commit: str | None = None
@@ -106,10 +107,16 @@ class Series:
     def go_on_from(self, found: Found) -> None:
         """It is kept until the next is whole."""
         self._whole = found.commit
+        if gw.rank() == 0 and folder.number_of(found.commit) < self._reported:
+            warnings.warn(
+                f"going back to commit {folder.number_of(found.commit)}: these hosts lack a whole "
+                f"copy of commit {self._reported}, so the work since then is done again",
+                stacklevel=2,
+            )
 
     def require_none(self) -> None:
         """No commit is whole. The first may have been cut short, and only then nothing is lost."""
-        if self._number > 1 or (self._is_first and os.environ.get(launched.HAS_COMMITTED)):
+        if self._newest > 1 or self._reported:
             raise gw.CheckpointError(
                 "the job has made commits, but these hosts have no whole one in "
                 f"{self._folder.own.parents[1]}: bring back a host that had ranks, or use another "
@@ -266,7 +273,7 @@ class Series:
         self._known = [*filter(None, [self._whole]), commit]
         self._whole = commit
         if gw.rank() == 0:
-            launched.report(Report.COMMITTED)
+            launched.report(Report.COMMITTED, f"{self._name} {folder.number_of(commit)}")
 
     def _gather(self, value: Any) -> list[Any]:
         text = gw.allgather(

@@ -82,9 +82,9 @@ class Attempt:
         self.began = time.monotonic()
         #: What the ranks have reported, by kind and rank, in the order of arrival.
         self.reports: dict[Report, dict[int, str]] = {kind: {} for kind in Report}
-        #: The host that was first named as lost, and whether only by its silence.
+        self.last_commits: dict[str, int] = {}
+        #: The host that was first named as lost.
         self.lost: str | None = None
-        self.is_silent = False
         self.is_watched = False
         self._launch, self._mark = launch, secrets.token_hex(8)
         self._has_space = _open_mpi_version() >= 5
@@ -179,6 +179,9 @@ class Attempt:
         with contextlib.suppress(ValueError):  # its rank was killed in mid-line
             name, text = json.loads(report)
             self.reports[kind := Report(name)][rank] = text
+            if kind is Report.COMMITTED:
+                series, number = text.split()
+                self.last_commits[series] = int(number)
             self.is_watched = kind is Report.STARTED or (
                 self.is_watched and kind is not Report.ENDED
             )
@@ -187,7 +190,6 @@ class Attempt:
         if self.lost is not None:
             return
         if found := (_KILLED_RANK if rank is None else _SILENT_RANK).search(line):
-            self.is_silent = rank is not None
             self.lost = hosts.host_of(int(found[1]), self.placed)
         elif rank is None and (found := _LOST_DAEMON.search(line)):
             self.lost = found[1].decode(errors="replace")

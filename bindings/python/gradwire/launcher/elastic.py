@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import hashlib
+import json
 import os
 import secrets
 import time
@@ -19,6 +20,8 @@ from gradwire.launcher.supervisor import GRACE_SECONDS, Supervisor, show_error
 
 #: A host that was lost rejoins later, if it takes longer than this to answer.
 _SUSPECT_SECONDS = 1.0
+#: A running job's host may be too busy for ssh for a while.
+_SILENCE_SECONDS = 30.0
 _MOST_FAILURES_IN_VAIN = 5
 
 
@@ -36,7 +39,10 @@ class ElasticJob:
         self._state_dir = rules.state_dir or Path(f"/var/tmp/gradwire-{secrets.token_hex(8)}")
         #: Every host that has had ranks, the latest first.
         self._used: list[str] = []
-        self._has_started = self._has_committed = False
+        #: The hosts of the last attempt that got through init(), and those that the next is for.
+        self._proven: set[str] = set()
+        self._wanted: set[str] = set()
+        self._last_commits: dict[str, int] = {}
 
     def run(self) -> int:
         try:
@@ -53,7 +59,7 @@ class ElasticJob:
         return status
 
     def _say_where_the_commit_is(self) -> None:
-        if self._has_committed:
+        if self._last_commits:
             say(f"the last commit is kept: go on from it with --state-dir {self._state_dir}")
 
     def _run_attempts(self) -> int:
@@ -67,15 +73,15 @@ class ElasticJob:
             with self._supervisor.attempting(placed, self._variables(restarts)) as attempt:
                 status = self._watch(attempt)
             reports, suspect = attempt.reports, attempt.lost
-            self._has_started |= bool(reports[Report.STARTED])
-            self._has_committed |= bool(reports[Report.COMMITTED])
+            self._proven = set(placed) if reports[Report.STARTED] else self._proven
+            self._last_commits |= attempt.last_commits
             if status == 0:
                 return 0
             if not reports[Report.READY_TO_RESTART]:
                 if self._is_the_scripts_fault(attempt, status):
                     show_error(attempt)
                     return status or 1
-                self._note_loss(attempt.lost, status)
+                self._note_loss(attempt, status)
                 failures_in_vain = 1 if reports[Report.COMMITTED] else failures_in_vain + 1
             restarts += 1
             if failures_in_vain > _MOST_FAILURES_IN_VAIN:
@@ -91,7 +97,7 @@ class ElasticJob:
             launched.STATE_DIR: str(self._state_dir),
             launched.JOB: hashlib.sha256(command).hexdigest()[:16],
             launched.RESTARTS: str(restarts),
-            launched.HAS_COMMITTED: "1" * self._has_committed,
+            launched.COMMITS: json.dumps(self._last_commits),
         }
 
     def _usable(self, since: float) -> dict[str, bool | None]:
@@ -105,13 +111,12 @@ class ElasticJob:
         return hosts.place(slots, self._rules.most_ranks, first=self._used)
 
     def _wait_for_hosts(self, suspect: str | None) -> hosts.Slots:
-        """Hosts that had no ranks hold up no restart: they join at the next commit."""
+        """Hosts that the last attempt did not want hold up no restart: they join later."""
         began, has_said = time.monotonic(), False
-        last = self._supervisor.attempt
         while True:
             usable, waited = self._usable(began), time.monotonic() - began
             is_early = waited < _SUSPECT_SECONDS
-            expected = usable if is_early or last is None else last.placed.keys() - {suspect}
+            expected = usable if is_early or not self._wanted else self._wanted - {suspect}
             awaited = [host for host in expected if usable.get(host, False) is None]
             ranks = sum((placed := self._place(usable)).values())
             if not awaited and ranks >= self._rules.least_ranks:
@@ -141,14 +146,17 @@ class ElasticJob:
             ):
                 say(f"init() has not ended after {self._launch.start_seconds} s (--start-timeout)")
                 return None
-            # Before init() and after shutdown() no rank would notice a lost host.
-            for host in () if attempt.is_watched else attempt.placed:
-                if self._lookout.answers(host, since=now - 15) is False:
+            # Before init() and after shutdown() no rank would notice a lost host. And none can
+            # tell the launcher that all are lost.
+            watched = list(attempt.placed)[: 1 if attempt.is_watched else None]
+            for host in watched:
+                if self._lookout.silent_seconds(host) > _SILENCE_SECONDS * attempt.is_watched:
                     attempt.lost = host
             placed = self._place(
                 self._usable(attempt.began)
                 | {host: True for host in attempt.placed if host in self._lookout.slots}
             )
+            self._wanted = {*attempt.placed, *placed}
             if placed != attempt.placed and not has_asked:
                 has_asked = attempt.ask_to_restart()
                 if has_asked:
@@ -161,15 +169,14 @@ class ElasticJob:
         if attempt.reports[Report.FAILED]:
             return True
         is_own_status = status is not None and status < 128
-        return is_own_status and (not self._has_started or bool(attempt.reports[Report.ENDED]))
+        return is_own_status and (not self._proven or bool(attempt.reports[Report.ENDED]))
 
-    def _note_loss(self, host: str | None, status: int | None) -> None:
-        if host is None:
-            how = "early" if status is None else f"with status {status}"
-            say(f"the job has ended {how}, and no host is named")
-            return
-        seconds = self._bans.note_failure(host, time.monotonic())
-        say(
-            f"a rank on {host} is lost"
-            + f", so often that it is left out for {seconds:g} s" * (seconds > 0)
-        )
+    def _note_loss(self, attempt: Attempt, status: int | None) -> None:
+        # A start that fails is put down to the hosts that are new.
+        new = [host for host in attempt.placed if self._proven and host not in self._proven]
+        if not attempt.lost:
+            say(f"the job has ended {'early' if status is None else f'with status {status}'}")
+        for host in [attempt.lost] if attempt.lost else new:
+            seconds = self._bans.note_failure(host, time.monotonic())
+            what = f"a rank on {host} is lost" if attempt.lost else f"{host} has failed to start"
+            say(what + f", so often that it is left out for {seconds:g} s" * (seconds > 0))

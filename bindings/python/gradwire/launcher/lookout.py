@@ -15,7 +15,7 @@ from gradwire.launcher import hosts
 from gradwire.launcher.flags import Elasticity, Launch
 from gradwire.launcher.output import say
 
-_PAUSE_SECONDS = 1.0
+_PAUSE_SECONDS, _CHECK_SECONDS = 1.0, 15.0
 ANSWER_SECONDS = 10.0
 
 
@@ -51,6 +51,7 @@ class Lookout:
         #: For each host that has been called: when the last finished call began, and its fault.
         self._calls: dict[str, tuple[float, str | None]] = {}
         self._calling: set[str] = set()
+        self._failing_since: dict[str, float] = {}
         self._ended = threading.Event()
         if elasticity.discovery:
             try:
@@ -75,6 +76,12 @@ class Lookout:
             threading.Thread(target=self._call, args=(host,), daemon=True).start()
         return fault is None if is_known else None
 
+    def silent_seconds(self, host: str) -> float:
+        """For how long every call has failed. Asking keeps the calls going."""
+        now = time.monotonic()
+        self.answers(host, since=now - _CHECK_SECONDS)
+        return now - self._failing_since.get(host, now)
+
     def run_on(self, host: str, command: Sequence[str]) -> None:
         """Through the remote shell that mpirun uses. Raises OSError."""
         if host in ("localhost", "127.0.0.1", socket.gethostname()):
@@ -89,10 +96,12 @@ class Lookout:
         began, fault = time.monotonic(), None
         try:
             self.run_on(host, ["true"])
+            self._failing_since.pop(host, None)
         except OSError as error:
             fault = str(error)
-            if not self._calls.get(host, (0, None))[1] and not self._ended.is_set():
+            if host not in self._failing_since and not self._ended.is_set():
                 say(f"{host} does not answer ({fault})")
+            self._failing_since.setdefault(host, time.monotonic())
         self._calls[host] = began, fault
         self._calling.discard(host)
 

@@ -4,7 +4,8 @@ state@RANK@HOST@LOCAL_RANK   what the ranks have alike, from each host's first r
                              steps from every rank
 share@RANK@HOST@LOCAL_RANK   a rank's residuals, with a copy on the next host
 store@INDEX@RANK             a shard of a KVStore, with a copy on the next host
-layout                       the number of ranks, and each store's manifest
+layout                       the number of ranks, each store's manifest, and under local steps
+                                 each rank's host
 """
 
 import json
@@ -51,6 +52,8 @@ def write(
     kept: dict[str, Any] = {}
     if place.local_rank == 0:
         layout = {"ranks": gw.size(), "shares": share is not None, "stores": manifests}
+        if ranks_differ:
+            layout["hosts"] = [each.host for each in series.places]
         kept["layout"] = [json.dumps(layout).encode()]
     if place.local_rank == 0 or ranks_differ:
         kept[f"state@{label}"] = alike.chunks()
@@ -69,7 +72,9 @@ def read(series: Series) -> Loaded | None:
         if len(found.names("store@")) < ranks * len(manifests):
             continue
         lost = ranks - len(found.names("share@")) if layout["shares"] else 0
-        if not lost:
+        here = {place.host for place in series.places}
+        due = [f"state@{r}@" for r, host in enumerate(layout.get("hosts", ())) if host in here]
+        if not lost and all(map(found.names, due)):
             return _load(series, found, manifests, lost)
         if lesser is not None:
             break
