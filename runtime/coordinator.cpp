@@ -176,8 +176,10 @@ bool Coordinator::step_services() {
 void Coordinator::warn_of_small_socket_buffers() {
   const Pacer& pacer = window_.pacer();
   const auto limit = static_cast<double>(placement_.socket_buffer_bytes);
-  if (limit == 0 || pacer.is_growing() || longest_delay() < kLongDelay) return;
-  const double round_trip = 2 * to_seconds(longest_delay());
+  // A ping that was lost and sent again makes the path seem longer for a while.
+  const Duration delay = std::min(longest_delay(), placement_.latency);
+  if (limit == 0 || pacer.is_growing() || delay < kLongDelay) return;
+  const double round_trip = 2 * to_seconds(delay);
   if (pacer.link_rate() / (topology_.hosts() - 1) * round_trip < 0.6 * limit) return;
   placement_.socket_buffer_bytes = 0;
   log_(topology_.index_of(rank()) == 0 ? Severity::kWarning : Severity::kInfo,

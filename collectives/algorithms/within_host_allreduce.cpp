@@ -31,6 +31,15 @@ Task add_on_every_rank(Exchange& exchange, Reduction reduction, DenseRun run) {
   lease.release();
 }
 
+// Two arrays that malloc has put side by side are a power of two and a little apart. The processor
+// then takes each load from the one for a read of its last store to the other, and waits for that.
+bool streams_collide(const DenseRun& run) {
+  constexpr std::uintptr_t kPageBytes = 4096;
+  const std::uintptr_t lead =
+      reinterpret_cast<std::uintptr_t>(run.output) - reinterpret_cast<std::uintptr_t>(run.input);
+  return lead % kPageBytes > 0 && lead % kPageBytes < 2 * kCacheLineBytes;
+}
+
 // A rank's area has a cell for each owner. Every part of the slice passes through its cells a chunk
 // at a time, so the same few cache lines carry all of it.
 class Pipeline {
@@ -67,7 +76,7 @@ class Pipeline {
           rank == me_ ? input(me_, chunk).data() : cell(rank, me_);
     }
     const std::size_t count = result.size() / element_bytes_;
-    if (destination_ == CopyTarget::kCache) {
+    if (destination_ == CopyTarget::kCache && !streams_collide(run_)) {
       reduce(step_, inputs_, count, result.data(), result_cell(me_));
     } else {
       reduce(step_, inputs_, count, result_cell(me_));
