@@ -5,6 +5,7 @@
 #include <atomic>
 #include <deque>
 #include <exception>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -119,7 +120,7 @@ class Worker {
   struct KeyState {
     std::shared_ptr<const KeyInfo> info;
     /// The first is being sent, if `sending`.
-    std::deque<Live*> unsent{};
+    std::list<Live*> unsent{};
     bool sending = false;
     std::uint64_t pushes = 0;
     std::size_t pushes_ahead = 0;
