@@ -32,10 +32,10 @@ void Heartbeat::step() {
   const std::uint64_t heard = transport_.messages_from(before);
   if (std::exchange(messages_heard_, heard) != heard) silence_ = {};
   if (silence_ < timeout_) return;
-  throw TimeoutError(
-      fmt::format("rank {} gave no sign of life for {:g} s (GRADWIRE_PEER_TIMEOUT_SECONDS): it was "
-                  "killed, frozen or cut off",
-                  before, to_seconds(timeout_)));
+  throw TimeoutError(fmt::format(
+      "timed out: rank {} gave no sign of life for {:g} s (GRADWIRE_PEER_TIMEOUT_SECONDS): it was "
+      "killed, frozen or cut off",
+      before, to_seconds(timeout_)));
 }
 
 void Heartbeat::beat(bool is_last) {

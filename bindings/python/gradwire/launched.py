@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import termios
+import time
 import traceback
 from pathlib import Path
 from types import TracebackType
@@ -20,6 +21,7 @@ from types import TracebackType
 MARK, STATE_DIR, JOB = "GW_LAUNCH_MARK", "GW_STATE_DIR", "GW_JOB"
 RESTARTS, COMMITS = "GW_RESTARTS", "GW_COMMITS"
 
+_PIECE = 320  # with the longest escapes, under a pipe's 4,096 bytes
 _CAUSED_ELSEWHERE = re.compile(r"gave no sign of life|rank \d+ failed: |TransportError")
 
 
@@ -27,7 +29,7 @@ class Report(enum.Enum):
     #: Between these two the ranks watch one another's signs of life.
     STARTED = "started"
     ENDED = "ended"
-    #: With its series and its number.
+    #: With its series and its number, once it is known to be whole.
     COMMITTED = "committed"
     #: Every host has the last commit, and the ranks wait to be ended.
     READY_TO_RESTART = "ready"
@@ -53,14 +55,25 @@ def last_commit(series: str) -> int:
 
 def report(kind: Report, text: str = "") -> None:
     """Does nothing without the launcher."""
-    if MARK in os.environ:
-        with open(_standard_error(), "w", closefd=False) as pipe:
-            print(f"{os.environ[MARK]}{json.dumps([kind.value, text])}", file=pipe)
+    # Open MPI 5 ends a line wherever one of its reads does, so each must find a short one whole.
+    for start in range(0, len(text) + 1, _PIECE) if MARK in os.environ else ():
+        deadline = time.monotonic() + 1
+        while _has_unread(_standard_error()) and time.monotonic() < deadline:
+            time.sleep(1e-4)
+        piece = [kind.value, text[start : start + _PIECE], start + _PIECE > len(text)]
+        os.write(_standard_error(), f"{os.environ[MARK]}{json.dumps(piece)}\n".encode())
 
 
 def is_asked_to_restart() -> bool:
     """For rank 0 of an elastic job. It stays true, since nothing is read."""
-    return MARK in os.environ and any(fcntl.ioctl(_standard_input(), termios.FIONREAD, bytes(4)))
+    return MARK in os.environ and _has_unread(_standard_input())
+
+
+def _has_unread(pipe: int) -> bool:
+    try:
+        return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
+    except OSError:  # the command has put something else in the pipe's place
+        return False
 
 
 def on_start(rank: int) -> None:

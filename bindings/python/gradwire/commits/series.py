@@ -106,7 +106,7 @@ class Series:
 
     def go_on_from(self, found: Found) -> None:
         """It is kept until the next is whole."""
-        self._whole = found.commit
+        self._note_whole(found.commit)
         if gw.rank() == 0 and folder.number_of(found.commit) < self._reported:
             warnings.warn(
                 f"going back to commit {folder.number_of(found.commit)}: these hosts lack a whole "
@@ -271,6 +271,9 @@ class Series:
         if commit is None or not is_whole:
             return
         self._known = [*filter(None, [self._whole]), commit]
+        self._note_whole(commit)
+
+    def _note_whole(self, commit: str) -> None:
         self._whole = commit
         if gw.rank() == 0:
             launched.report(Report.COMMITTED, f"{self._name} {folder.number_of(commit)}")

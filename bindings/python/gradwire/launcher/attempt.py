@@ -25,8 +25,8 @@ from gradwire.launcher.flags import Launch
 # horovodrun's exceptions, and what mpirun passes on by itself.
 _NOT_FORWARDED = re.compile(r"BASH_FUNC_.*|OLDPWD|.*CUDA_VISIBLE_DEVICES|(OMPI|PRTE)_MCA_.*|.*\W.*")
 _SILENT_RANK = re.compile(rb"rank (\d+) gave no sign of life")
-_KILLED_RANK = re.compile(rb"process rank (\d+) with PID")
-_LOST_DAEMON = re.compile(rb"Remote daemon: .* on node (\S+)")
+_KILLED_RANK = re.compile(rb"noticed that process rank (\d+) with PID")
+_LOST_HOST = re.compile(rb"(?:Remote daemon: .* on node|  Peer host:) +(\S+)")
 # The runtime's note of an exception, whose traceback is shown anyway.
 _ECHO = re.compile(rb"\[gradwire rank \d+\] \[error\] (rank \d+ failed: )?uncaught ")
 _PR_SET_PDEATHSIG = 1
@@ -87,6 +87,7 @@ class Attempt:
         self.lost: str | None = None
         self.is_watched = False
         self._launch, self._mark = launch, secrets.token_hex(8)
+        self._pieces: dict[int, list[str]] = {}
         self._has_space = _open_mpi_version() >= 5
         environment = _environment(launch, {**variables, launched.MARK: self._mark})
         command = _command(launch, placed, environment)
@@ -177,7 +178,11 @@ class Attempt:
 
     def _note(self, rank: int, report: bytes) -> None:
         with contextlib.suppress(ValueError):  # its rank was killed in mid-line
-            name, text = json.loads(report)
+            name, piece, is_last = json.loads(report)
+            self._pieces.setdefault(rank, []).append(piece)
+            if not is_last:
+                return
+            text = "".join(self._pieces.pop(rank))
             self.reports[kind := Report(name)][rank] = text
             if kind is Report.COMMITTED:
                 series, number = text.split()
@@ -191,5 +196,6 @@ class Attempt:
             return
         if found := (_KILLED_RANK if rank is None else _SILENT_RANK).search(line):
             self.lost = hosts.host_of(int(found[1]), self.placed)
-        elif rank is None and (found := _LOST_DAEMON.search(line)):
-            self.lost = found[1].decode(errors="replace")
+        elif found := _LOST_HOST.search(line):
+            name = found[1].decode(errors="replace")
+            self.lost = name if name in self.placed else None

@@ -74,7 +74,12 @@ class ElasticJob:
                 status = self._watch(attempt)
             reports, suspect = attempt.reports, attempt.lost
             self._proven = set(placed) if reports[Report.STARTED] else self._proven
-            self._last_commits |= attempt.last_commits
+            newer = {
+                series: number
+                for series, number in attempt.last_commits.items()
+                if number > self._last_commits.get(series, 0)
+            }
+            self._last_commits |= newer
             if status == 0:
                 return 0
             if not reports[Report.READY_TO_RESTART]:
@@ -82,7 +87,7 @@ class ElasticJob:
                     show_error(attempt)
                     return status or 1
                 self._note_loss(attempt, status)
-                failures_in_vain = 1 if reports[Report.COMMITTED] else failures_in_vain + 1
+                failures_in_vain = 1 if newer else failures_in_vain + 1
             restarts += 1
             if failures_in_vain > _MOST_FAILURES_IN_VAIN:
                 raise StateError(
@@ -144,7 +149,10 @@ class ElasticJob:
                 not attempt.reports[Report.STARTED]
                 and now - attempt.began > self._launch.start_seconds
             ):
-                say(f"init() has not ended after {self._launch.start_seconds} s (--start-timeout)")
+                say(
+                    f"after {self._launch.start_seconds} s (--start-timeout) the ranks are not "
+                    "through init(), or their command has redirected their standard error"
+                )
                 return None
             # Before init() and after shutdown() no rank would notice a lost host. And none can
             # tell the launcher that all are lost.
