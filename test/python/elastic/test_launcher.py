@@ -116,6 +116,21 @@ def test_a_script_that_always_crashes_is_given_up():
     assert "left out for 1 s" in job.stderr, str(job)
 
 
+def test_a_job_that_commits_between_its_crashes_is_not_given_up():
+    code = INIT + textwrap.dedent("""
+        from gradwire import launched
+        attempt = launched.restarts()
+        if attempt < 14 and attempt % 2:
+            launched.report(launched.Report.COMMITTED, f"series-0 {attempt}")
+            launched.report(launched.Report.READY_TO_RESTART)
+            time.sleep(60)
+        elif attempt < 14:
+            os.kill(os.getpid(), 9)
+    """)
+    flags = "-np", 1, "--min-np", 1, "--blacklist-cooldown-range", 1, 1
+    assert gradwire_run(*flags, PYTHON, "-c", code).stderr.count("starting again") == 14
+
+
 def is_running(process):
     try:
         return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

@@ -80,6 +80,7 @@ class ElasticJob:
                 if number > self._last_commits.get(series, 0)
             }
             self._last_commits |= newer
+            failures_in_vain = 0 if newer else failures_in_vain
             if status == 0:
                 return 0
             if not reports[Report.READY_TO_RESTART]:
@@ -87,7 +88,7 @@ class ElasticJob:
                     show_error(attempt)
                     return status or 1
                 self._note_loss(attempt, status)
-                failures_in_vain = 1 if newer else failures_in_vain + 1
+                failures_in_vain += 1
             restarts += 1
             if failures_in_vain > _MOST_FAILURES_IN_VAIN:
                 raise StateError(
