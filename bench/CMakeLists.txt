@@ -44,5 +44,6 @@ add_executable(gradwire-bench
   commands/urgent.cpp
   main.cpp
   store/dense.cpp
-  store/tables.cpp)
+  store/tables.cpp
+  store/unbounded.cpp)
 target_link_libraries(gradwire-bench PRIVATE gradwire_bench_parts gradwire_flags)

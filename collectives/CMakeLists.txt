@@ -14,6 +14,7 @@ gradwire_layer(gradwire_collectives
     algorithms/two_level_allreduce.cpp
     exchange.cpp
     shm/doorbell.cpp
+    shm/shared_cells.cpp
     shm/shared_ring.cpp
     shm/shared_memory.cpp
     topology.cpp

@@ -4,6 +4,7 @@ gradwire_layer(gradwire_common
     caches.cpp
     compression.cpp
     dtype.cpp
+    growing_memory.cpp
     memory.cpp
     rank_set.cpp
     tensor.cpp

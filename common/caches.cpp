@@ -1,5 +1,6 @@
 #include "common/caches.hpp"
 
+#include <algorithm>
 #include <fstream>
 #include <string>
 
@@ -19,6 +20,11 @@ std::size_t cache_bytes(int index, std::size_t typical_kib) {
 const Caches& caches() {
   static const Caches found{cache_bytes(2, 1024), cache_bytes(3, 32768)};
   return found;
+}
+
+// A cache of over 32 MiB is shared with many cores that are not ours.
+std::size_t beyond_cache_bytes() {
+  return std::min(caches().shared_bytes, std::size_t{32} << 20) / 4;
 }
 
 }  // namespace gradwire

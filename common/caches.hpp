@@ -13,4 +13,7 @@ struct Caches {
 
 const Caches& caches();
 
+/// With its input, and the same on a neighbour, a result of this size fills the shared cache.
+std::size_t beyond_cache_bytes();
+
 }  // namespace gradwire

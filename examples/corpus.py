@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from training import DataError
+from bad_data import DataError
 
 UNKNOWN = "<unk>"
-_FORTUNES = Path("/usr/share/games/fortunes")
+FORTUNES = Path("/usr/share/games/fortunes")
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
 def read_text(files: Sequence[Path]) -> str:
     """The text of `files`, one after another; with no files, Debian's fortunes."""
-    chosen = files or sorted(index.with_suffix("") for index in _FORTUNES.glob("*.dat"))
+    chosen = files or sorted(index.with_suffix("") for index in FORTUNES.glob("*.dat"))
     if not chosen:
         raise DataError("name a text file with --text, or get the default: apt install fortunes")
     return "\n".join(map(_read, chosen))
@@ -24,7 +24,7 @@ def read_text(files: Sequence[Path]) -> str:
 
 def read_words(files: Sequence[Path]) -> list[str]:
     """The words and punctuation of read_text(), in lower case."""
-    return _split(read_text(files))
+    return split_words(read_text(files))
 
 
 def number(words: Sequence[str], most: int) -> tuple[list[int], list[str]]:
@@ -50,7 +50,7 @@ def _read(path: Path) -> str:
     return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text))
 
 
-def _split(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     text = re.sub(".\b", "", text)  # a character and a backspace underline the next one
     text = unicodedata.normalize("NFKC", text).casefold()
     return text.translate({ord(character): _spaced(character) for character in set(text)}).split()

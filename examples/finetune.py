@@ -13,6 +13,7 @@ from torch import Tensor
 
 import corpus
 import training
+from bad_data import DataError, exit_on_bad_data
 from gradwire.transformers import Trainer  # in place of transformers.Trainer
 
 BATCH, TOKENS = 2, 64  # passages on each rank, and the tokens in each
@@ -26,7 +27,7 @@ def split(tokens: list[int]) -> tuple[Passages, Passages]:
     """Cuts the text into passages, and holds some out from all over it."""
     count = len(tokens) // TOKENS
     if count < HELD_OUT:
-        raise training.DataError(
+        raise DataError(
             f"the text has {len(tokens)} tokens, and training needs at least {HELD_OUT * TOKENS}"
         )
     rows = torch.tensor(tokens[: count * TOKENS]).view(count, TOKENS)
@@ -61,7 +62,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    with training.exit_on_bad_data():
+    with exit_on_bad_data():
         text = corpus.read_text(args.text)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         passages, held_out = split(tokenizer(text, verbose=False).input_ids)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from training import DataError
+from bad_data import DataError
 
 _UNSIGNED_BYTES = 0x08
 

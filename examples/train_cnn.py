@@ -15,6 +15,7 @@ import gradwire as gw
 import gradwire.torch as hvd
 import mnist
 import training
+from bad_data import DataError, exit_on_bad_data
 
 BATCH = 64  # on each rank
 SMALLEST_IMAGE = 16  # pixels a side that survive two convolutions and poolings
@@ -59,7 +60,7 @@ class Images:
 def load(folder: Path) -> tuple[Images, Images]:
     train, test = mnist.load(folder)
     if min(train.images.shape[1:]) < SMALLEST_IMAGE:
-        raise training.DataError(
+        raise DataError(
             f"the images in {folder} are {train.images.shape[1:]} pixels, "
             f"and the network needs {SMALLEST_IMAGE} a side"
         )
@@ -127,7 +128,7 @@ def main() -> None:
         help="store trains on the parameter server, at a falling rate (default: %(default)s)",
     )
     args = parser.parse_args()
-    with training.exit_on_bad_data():
+    with exit_on_bad_data():
         train, test = load(args.data)
 
     hvd.init()

@@ -19,6 +19,7 @@ from torch.utils.data import BatchSampler
 import corpus
 import gradwire.torch as hvd
 import training
+from bad_data import DataError, exit_on_bad_data
 
 BATCH, CONTEXT = 8, 64  # passages on each rank, and the bytes in each
 WIDTH, HEADS, LAYERS = 128, 4, 2
@@ -60,7 +61,7 @@ def split(text: str) -> tuple[Tensor, Tensor]:
     content, length = text.encode(), CONTEXT + 1
     count = len(content) // length
     if count < HELD_OUT:
-        raise training.DataError(
+        raise DataError(
             f"the text has {len(content)} bytes, and training needs at least {HELD_OUT * length}"
         )
     passages = torch.frombuffer(bytearray(content[: count * length]), dtype=torch.uint8)
@@ -170,7 +171,7 @@ def main() -> None:
         "--elastic", action="store_true", help="go on when gradwire-run loses or adds a host"
     )
     args = parser.parse_args()
-    with training.exit_on_bad_data():
+    with exit_on_bad_data():
         texts = split(corpus.read_text(args.text))
 
     hvd.init()

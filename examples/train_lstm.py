@@ -13,6 +13,7 @@ from torch.nn import functional
 import corpus
 import gradwire.torch as hvd
 import training
+from bad_data import DataError, exit_on_bad_data
 
 BATCH = 20  # streams of text on each rank, if there is enough of it
 WINDOW = 35  # words that a gradient flows back through
@@ -104,12 +105,12 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    with training.exit_on_bad_data():
+    with exit_on_bad_data():
         ids, vocabulary = corpus.number(corpus.read_words(args.text), args.vocabulary)
         hvd.init()
         train, held_out = split(ids)
         if len(held_out) < 2 * hvd.size():
-            raise training.DataError(
+            raise DataError(
                 f"the text has {len(ids)} words, and {hvd.size()} ranks need at least "
                 f"{2 * HELD_OUT * hvd.size()}"
             )

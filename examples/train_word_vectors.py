@@ -18,6 +18,7 @@ import corpus
 import gradwire as gw
 import gradwire.torch as hvd
 import training
+from bad_data import exit_on_bad_data
 
 BATCH = 1024  # on each rank
 REACH = 3  # the neighbours on each side
@@ -81,7 +82,7 @@ def main() -> None:
     args = parser.parse_args()
     if gw.parse_compression(args.compression) is not None:
         parser.error("--compression applies to dense gradients, and this model has only tables")
-    with training.exit_on_bad_data():
+    with exit_on_bad_data():
         ids, vocabulary = corpus.number(corpus.read_words(args.text), args.words)
 
     hvd.init()
@@ -117,7 +118,7 @@ def main() -> None:
 
     print_nearest(vectors, vocabulary, [word.lower() for word in args.near])
     if args.output is not None:
-        with training.exit_on_bad_data(), args.output.open("w", encoding="utf-8") as file:
+        with exit_on_bad_data(), args.output.open("w", encoding="utf-8") as file:
             print(*vectors.shape, file=file)
             for word, vector in zip(vocabulary, vectors.tolist(), strict=True):
                 print(word, *(f"{value:.5f}" for value in vector), file=file)

@@ -3,10 +3,8 @@
 import argparse
 import json
 import os
-import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,18 +14,6 @@ from tqdm import tqdm
 import gradwire as gw
 
 _T = TypeVar("_T")
-
-
-class DataError(Exception):
-    """The input files cannot be used. The message says which, and why."""
-
-
-@contextmanager
-def exit_on_bad_data() -> Iterator[None]:
-    try:
-        yield
-    except (DataError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 def positive(text: str) -> int:
@@ -44,7 +30,7 @@ def _codec(text: str) -> str:
     return text
 
 
-def _output_file(text: str) -> Path:
+def output_file(text: str) -> Path:
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a file name in an existing folder")
@@ -66,7 +52,7 @@ def argument_parser(description: str | None, **length: int) -> argparse.Argument
         help="none (default), auto, int8, int4, int2, fp16, bf16, 2bit:T, threshold:T or topk:R",
     )
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    parser.add_argument("--json", type=_output_file, help="also write the reported figures here")
+    parser.add_argument("--json", type=output_file, help="also write the reported figures here")
     return parser
 
 

@@ -28,8 +28,9 @@ void Outbox::enqueue(int priority, std::size_t fragments, Emit emit) {
   queued_.emplace(next_id_++, Queued{fragments, std::move(emit)});
 }
 
-WireWriter& Outbox::fragment_to(int peer, std::size_t bytes) {
-  bytes += kHeaderBytes;
+WireWriter& Outbox::fragment_to(int peer, std::size_t bytes, std::size_t bytes_beside) {
+  const std::size_t written = bytes + kHeaderBytes;
+  bytes = written + bytes_beside;
   Peer& to = peers_[peer];
   if (to.fragment_bytes > 0 && to.fragment_bytes + bytes > message_limit()) post(peer);
   to.fragment_bytes += bytes;
@@ -37,8 +38,8 @@ WireWriter& Outbox::fragment_to(int peer, std::size_t bytes) {
   largest_fragment_ = std::max(largest_fragment_, bytes);
   if (peer != host_.rank()) unposted_bytes_ += bytes;
   // A large fragment is seldom alone, and growing the message would copy it.
-  const bool more = bytes > 16 * kHeaderBytes && !queue_.empty();
-  return message_to(peer, std::max(bytes, more ? message_limit() : 0));
+  const bool more = written > 16 * kHeaderBytes && !queue_.empty();
+  return message_to(peer, std::max(written, more ? message_limit() : 0));
 }
 
 void Outbox::on_own_record(int peer, OwnRecord record, WireReader& reader) {

@@ -27,7 +27,8 @@ class Outbox {
   /// Queues one fragment or more. They are written only when their turn comes.
   void enqueue(int priority, std::size_t fragments, Emit emit);
   /// Where to write a record of about `bytes`. Like notice's, it lasts until the next call.
-  WireWriter& fragment_to(int peer, std::size_t bytes);
+  /// `bytes_beside` it, as in shared memory, count against the window too.
+  WireWriter& fragment_to(int peer, std::size_t bytes, std::size_t bytes_beside = 0);
 
   /// Starts a small record that leaves in this step, after all that was written before it.
   template <class Record>

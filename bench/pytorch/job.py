@@ -85,6 +85,20 @@ def parse_arguments() -> argparse.Namespace:
     )
     sub = command("embedding", "a step on a large embedding", 15, 10)
     sub.add_argument("--rows", type=positive, default=10**6)
+    sub = command("recommender", "a step of a model with 26 tables", 8, 10)
+    sub.add_argument(
+        "ways",
+        nargs="+",
+        choices=[
+            "collection",
+            "prefetch",
+            "merged",
+            "ddp",
+            "ddp-merged",
+            "torchrec",
+            "torchrec-pipelined",
+        ],
+    )
     return parser.parse_args()
 
 
@@ -128,6 +142,12 @@ def measure(options: argparse.Namespace, twin: Twin | None) -> Iterator[Row]:
 
         yield {"work": "trainers"} | trainers.measure(
             options.names, options.rounds, options.samples
+        )
+    elif options.command == "recommender":
+        import recommender
+
+        yield {"work": "recommender"} | recommender.measure(
+            options.ways, options.rounds, options.samples
         )
     else:
         import embedding

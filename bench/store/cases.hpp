@@ -37,4 +37,16 @@ std::size_t measure_rows(const StoreBench& bench, TableSize size, int ids);
 /// The most memory that a rank holds while it builds, saves and loads the table.
 std::size_t measure_memory(const StoreBench& bench, TableSize size, const std::string& parent);
 
+/// The same pull and push on an unbounded table that holds so many rows, beside a fixed one.
+std::size_t measure_unbounded(const StoreBench& bench, TableSize size, int ids);
+
+/// The memory and the slowest step while an unbounded table grows, and is saved, exported and
+/// loaded.
+std::size_t measure_growth(const StoreBench& bench, TableSize size, int ids,
+                           const std::string& parent);
+
+/// Runs `work`, and starts a row with its time and the most memory that a rank held.
+Row measure_phase(const Job& job, const char* case_name, const char* phase, double share_bytes,
+                  const std::function<void()>& work);
+
 }  // namespace gradwire::bench

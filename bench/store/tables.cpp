@@ -1,15 +1,12 @@
 // Row-sparse tables in the store: the cost of a batch, and the memory of a large table.
-#include <fmt/core.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 #include <random>
 #include <set>
 
 #include "bench/harness/meters.hpp"
 #include "bench/store/cases.hpp"
+#include "bench/store/scratch_folder.hpp"
 #include "gradwire/store.hpp"
 
 namespace gradwire::bench {
@@ -109,27 +106,6 @@ class Batches {
   double needed_bytes_ = 0;
 };
 
-/// A new folder with one name on all ranks, which rank 0 removes again.
-class ScratchFolder {
- public:
-  ScratchFolder(const Job& job, const std::filesystem::path& parent)
-      : removes_(job.rank() == 0),
-        path_(parent / fmt::format("gradwire-bench-{:.0f}", job.sum(removes_ ? getpid() : 0))) {
-    if (job.sum(std::filesystem::exists(path_) ? 1 : 0) > 0) {
-      throw InvalidArgument(fmt::format("{} is in the way: choose another --folder", path()));
-    }
-  }
-  ~ScratchFolder() {
-    std::error_code ignored;
-    if (removes_) std::filesystem::remove_all(path_, ignored);
-  }
-  [[nodiscard]] std::string path() const { return path_; }
-
- private:
-  bool removes_;
-  std::filesystem::path path_;
-};
-
 }  // namespace
 
 std::size_t measure_rows(const StoreBench& bench, TableSize size, int ids) {
@@ -166,6 +142,20 @@ std::size_t measure_rows(const StoreBench& bench, TableSize size, int ids) {
   return wrong[0] + wrong[1];
 }
 
+Row measure_phase(const Job& job, const char* case_name, const char* phase, double share_bytes,
+                  const std::function<void()>& work) {
+  reset_peak_resident_bytes();  // if the kernel refuses, the peak is only the higher
+  const double start = now_seconds();
+  work();
+  const double seconds = job.max(now_seconds() - start);
+  const double peak = job.max(static_cast<double>(peak_resident_bytes()));
+  return {{"case", "case", "", case_name},
+          {"phase", "phase", "", phase},
+          {"seconds", "time", "s", seconds, 2},
+          {"share_mib", "share", "MiB", share_bytes / kMiB},
+          {"peak_mib", "peak", "MiB", peak / kMiB}};
+}
+
 std::size_t measure_memory(const StoreBench& bench, TableSize size, const std::string& parent) {
   const Job& job = bench.job;
   const ScratchFolder folder(job, parent);
@@ -176,21 +166,12 @@ std::size_t measure_memory(const StoreBench& bench, TableSize size, const std::s
   // Each check moves the same rows, so the second passes only if the load has undone the first.
   std::size_t all_wrong = 0;
   const auto phase = [&](const char* name, bool checks, const std::function<void()>& work) {
-    reset_peak_resident_bytes();  // if the kernel refuses, the peak is only the higher
-    const double start = now_seconds();
-    work();
-    const double seconds = job.max(now_seconds() - start);
-    const double peak = job.max(static_cast<double>(peak_resident_bytes()));
+    Row row = measure_phase(job, "memory", name, share, work);
     const std::size_t wrong = checks ? check_first_update(job, store, "table", size.rows) : 0;
     all_wrong += wrong;
-    bench.report.add({
-        {"case", "case", "", "memory"},
-        {"phase", "phase", "", name},
-        {"seconds", "time", "s", seconds, 2},
-        {"share_mib", "share", "MiB", share / kMiB},
-        {"peak_mib", "peak", "MiB", peak / kMiB},
-        {"wrong", "#wrong", "", checks ? std::optional<double>(wrong) : std::nullopt, 0, 6},
-    });
+    row.push_back(
+        {"wrong", "#wrong", "", checks ? std::optional<double>(wrong) : std::nullopt, 0, 6});
+    bench.report.add(std::move(row));
   };
   phase("build", false, [&] { store.init_rows("table", size.rows, size.width, {"normal:0.01"}); });
   phase("save", true, [&] { store.save(folder.path()); });

@@ -28,6 +28,10 @@ KVStore& kv(gw_store* store) { return not_null(store, "store")->store; }
 
 Key key_from(gw_key key) { return key.name == nullptr ? Key(key.number) : Key(key.name); }
 
+std::optional<int64_t> bound_from(int64_t bound) {
+  return bound == GW_UNBOUNDED ? std::nullopt : std::optional(bound);
+}
+
 StoreOptions options_from(const gw_store_options* options) {
   StoreOptions result;
   if (options == nullptr) return result;
@@ -104,13 +108,27 @@ gw_status gw_store_init(gw_store* store, gw_key key, const gw_tensor* value) {
 gw_status gw_store_init_rows(gw_store* store, gw_key key, int64_t rows, int64_t width,
                              int32_t dtype, const char* init, uint64_t seed) {
   return guarded([&] {
-    kv(store).init_rows(key_from(key), rows, width,
+    kv(store).init_rows(key_from(key), bound_from(rows), width,
                         {.init = not_null(init, "init"), .seed = seed, .dtype = dtype_from(dtype)});
   });
 }
 
 gw_status gw_store_set_optimizer(gw_store* store, const char* json) {
   return guarded([&] { kv(store).set_optimizer(Optimizer::parse(not_null(json, "json"))); });
+}
+
+gw_status gw_store_set_key_optimizer(gw_store* store, gw_key key, const char* json) {
+  return guarded([&] {
+    kv(store).set_optimizer(Optimizer::parse(not_null(json, "json")), std::vector{key_from(key)});
+  });
+}
+
+gw_status gw_store_set_row_limits(gw_store* store, gw_key key, int64_t admit_after,
+                                  int64_t evict_after_rounds, int64_t max_rows) {
+  return guarded([&] {
+    kv(store).set_row_limits(key_from(key),
+                             {admit_after, bound_from(evict_after_rounds), bound_from(max_rows)});
+  });
 }
 
 gw_status gw_store_set_learning_rate(gw_store* store, double lr) {
@@ -188,6 +206,20 @@ gw_status gw_handle_row_ids(const gw_handle* handle, gw_tensor* ids) {
     }
     write(ids, describe(*handle->row_ids), "ids");
   });
+}
+
+gw_status gw_store_row_counts(gw_store* store, gw_key key, int64_t* held, int64_t* admitted,
+                              int64_t* evicted) {
+  return guarded([&] {
+    const RowCounts counts = kv(store).row_counts(key_from(key));
+    *not_null(held, "held") = counts.held;
+    *not_null(admitted, "admitted") = counts.admitted;
+    *not_null(evicted, "evicted") = counts.evicted;
+  });
+}
+
+gw_status gw_store_export_values(gw_store* store, const char* path) {
+  return guarded([&] { kv(store).export_values(not_null(path, "path")); });
 }
 
 gw_status gw_store_learning_rate(gw_store* store, gw_key key, double* lr) {

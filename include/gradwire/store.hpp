@@ -60,6 +60,28 @@ struct StoreOptions {
   std::optional<std::int64_t> staleness{};
 };
 
+/// As a table's number of rows: any 64-bit id has a row, which appears when it is pushed.
+inline constexpr std::nullopt_t kUnbounded = std::nullopt;
+
+/// Which ids of an unbounded table hold a row. The others read as their first values.
+struct RowLimits {
+  /// An id takes a row in this many-th round that pushes it. Its earlier gradients are dropped.
+  std::int64_t admit_after = 1;
+  /// A row goes after this many rounds in which nobody has pushed it.
+  std::optional<std::int64_t> evict_after_rounds{};
+  /// Beyond this many, the rows that were pushed longest ago go.
+  std::optional<std::int64_t> max_rows{};
+
+  bool operator==(const RowLimits&) const = default;
+};
+
+struct RowCounts {
+  std::int64_t held = 0;
+  /// Since the table was made, also before a checkpoint.
+  std::int64_t admitted = 0;
+  std::int64_t evicted = 0;
+};
+
 struct TableOptions {
   /// "zeros", "normal:STD", or "uniform:A" for values between -A and A.
   std::string init = "zeros";
@@ -67,6 +89,11 @@ struct TableOptions {
   DType dtype = DType::kFloat32;
   /// A row that starts as zeros whatever `init` says, such as an embedding's padding.
   std::optional<std::int64_t> zero_row{};
+  RowLimits limits{};
+  /// Pretrained rows, in `dtype` and the same on every rank: those of `weight_ids`, or else of the
+  /// ids 0, 1, 2, and so on.
+  std::optional<TensorView> weight{};
+  std::optional<TensorView> weight_ids{};
 };
 
 /// The values that `options.init` and `options.seed` draw for one row of a table.
@@ -112,7 +139,7 @@ struct Access {
   /// A push without one adds nothing to its round. If no worker has one, the key stays as it is.
   std::optional<TensorView> gradient{};
   AccessOptions options{};
-  /// Makes the access a row-sparse push of the rows in `gradient`. It pulls nothing.
+  /// Makes a push a row-sparse one of the rows in `gradient`, which pulls nothing.
   std::optional<TensorView> row_ids{};
 };
 
@@ -132,6 +159,8 @@ struct KeyDescription {
   Shape shape{};
   /// Whether init_rows made it.
   bool table = false;
+  /// Whether it did so with kUnbounded. Its shape is then [0, width].
+  bool unbounded = false;
 };
 
 /// Any thread may call any method. A call that is refused changes nothing on any shard.
@@ -150,14 +179,19 @@ class KVStore {
   /// Collective. Makes a dense key with rank 0's value. Half types keep float32 masters.
   void init(const Key& key, const TensorView& value);
   /// Collective. Builds a [rows, width] table on its shards. A row depends on the seed and its id.
-  void init_rows(const Key& key, std::int64_t rows, std::int64_t width,
+  void init_rows(const Key& key, std::optional<std::int64_t> rows, std::int64_t width,
                  const TableOptions& options = {});
+  /// Collective. Replaces an unbounded table's limits, from its next round on.
+  void set_row_limits(const Key& key, const RowLimits& limits);
 
   /// Collective. With no optimizer, a round's sum replaces the value. An optimizer of the same
-  /// kind as the last one keeps its state.
-  void set_optimizer(const Optimizer& optimizer);
-  /// Collective. Changes the rate that the schedule starts from.
-  void set_learning_rate(double lr);
+  /// kind as the last one keeps its state. With `keys` it is theirs alone, and otherwise that of
+  /// every key that has none of its own.
+  void set_optimizer(const Optimizer& optimizer,
+                     const std::optional<std::vector<Key>>& keys = std::nullopt);
+  /// Collective. Changes the rate that the schedule starts from: of the store's optimizer, or of
+  /// `keys`, which then have one of their own.
+  void set_learning_rate(double lr, const std::optional<std::vector<Key>>& keys = std::nullopt);
   /// Collective.
   void set_multipliers(const std::vector<Key>& keys, Multipliers multipliers);
   /// Collective. Chooses the codec for dense pushes: of every key, or of `keys`.
@@ -192,6 +226,18 @@ class KVStore {
                                     const AccessOptions& options = {});
   Rows row_sparse_pull(const Key& key, const TensorView& row_ids,
                        const AccessOptions& options = {});
+  /// The rows of several keys in one trip. Each access has row ids.
+  std::vector<PendingRows> row_sparse_pull_async(const std::vector<Access>& accesses);
+
+  /// Like a pull, these three follow this worker's pushes, and need no call from any other.
+  RowCounts row_counts(const Key& table);
+  /// The ids that hold a row in an unbounded table, ascending, as int64.
+  TensorView row_ids(const Key& table);
+  /// Replaces `path` with a safetensors file of the values of `keys`, or of all. A dense key has
+  /// its own name, a table "KEY.weight" and, if it is unbounded, "KEY.ids". Only the ids and a few
+  /// rows are in memory at a time.
+  void export_values(const std::string& path,
+                     const std::optional<std::vector<Key>>& keys = std::nullopt);
 
   /// Replaces the value that the key's next update, or the next save, starts from, and keeps the
   /// optimizer's state. Pulls until then still see the last update's result, so that all workers
@@ -216,7 +262,7 @@ class KVStore {
   /// Collective, for hosts that share no disk: each rank writes its shard into a new folder of its
   /// own. Those folders, merged, are a checkpoint once the returned text is their `manifest.json`.
   [[nodiscard]] std::string save_shard(const std::string& folder);
-  /// Collective. Restores the optimizer, the codecs and the saved keys, making those it must.
+  /// Collective. Restores the optimizers, the codecs and the saved keys, making those it must.
   void load(const std::string& folder, LoadOptions options = {});
 
   /// Waits for this worker's operations, after which it holds no round up. Its shard serves until
@@ -224,7 +270,8 @@ class KVStore {
   void close();
 
   [[nodiscard]] StoreOptions options() const;
-  [[nodiscard]] std::optional<Optimizer> optimizer() const;
+  /// The store's, or the one that updates `key`.
+  [[nodiscard]] std::optional<Optimizer> optimizer(const std::optional<Key>& key = {}) const;
   /// The codec of the key's dense pushes.
   [[nodiscard]] Compression gradient_compression(const Key& key) const;
   /// In the order in which they were made.

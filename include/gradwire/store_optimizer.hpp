@@ -40,7 +40,14 @@ struct Schedule {
   bool operator==(const Schedule&) const = default;
 };
 
-enum class OptimizerKind : std::uint8_t { kSgd, kAdagrad, kAdam, kAdamW };
+enum class OptimizerKind : std::uint8_t {
+  kSgd,
+  kAdagrad,
+  kAdam,
+  kAdamW,
+  /// For tables: Adagrad with one number a row, which grows by the mean of the row's squares.
+  kRowwiseAdagrad,
+};
 
 /// The formulas, names and defaults are torch.optim's; an unset field takes its kind's default.
 struct Optimizer {
@@ -53,7 +60,7 @@ struct Optimizer {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
-  /// For kAdagrad.
+  /// For both Adagrads.
   double lr_decay = 0;
   double initial_accumulator_value = 0;
   /// For all but kSgd.
@@ -65,7 +72,8 @@ struct Optimizer {
   /// The summed gradient is multiplied by this, then clipped, before weight decay.
   double rescale_grad = 1;
   std::optional<double> clip_value{};
-  /// Bounds the L2 norm over all keys of one push call. For a synchronous store only.
+  /// Bounds the L2 norm over those keys of one push call that have a clip_norm. For a synchronous
+  /// store only.
   std::optional<double> clip_norm{};
   Schedule schedule{};
 

@@ -17,12 +17,6 @@ namespace {
 constexpr std::size_t kMaxCodedUnitsPerRank = std::size_t{128} << 10;
 constexpr std::size_t kMaxCodedUnitsByNccl = std::size_t{8} << 20;
 
-// With its input, and the same on a neighbour, a result of this size fills the shared cache. A
-// cache of over 32 MiB is shared with many cores that are not ours.
-std::size_t beyond_cache_bytes() {
-  return std::min(caches().shared_bytes, std::size_t{32} << 20) / 4;
-}
-
 /// Its units are the tensor's elements, in the input and in the output. With no more than that it
 /// serves a broadcast, and a barrier or a norm, which move no tensor.
 class ElementwisePlan : public Plan {

@@ -8,24 +8,36 @@ gradwire_layer(gradwire_store
     checkpoint/writer.cpp
     client.cpp
     collective_call.cpp
+    model/eviction.cpp
+    model/id_list.cpp
     model/key.cpp
+    model/key_shard.cpp
     model/layout.cpp
     model/optimizer.cpp
     model/row_init.cpp
     model/schedule.cpp
+    model/unbounded_rows.cpp
     model/update.cpp
-    service/access.cpp
-    service/device_leg.cpp
     service/allgather.cpp
-    service/norm.cpp
-    service/plan.cpp
-    service/protocol.cpp
-    service/round.cpp
-    service/server.cpp
-    service/server_pending.cpp
+    service/server/norm.cpp
+    service/server/occupancies.cpp
+    service/server/pending.cpp
+    service/server/replies.cpp
+    service/server/round.cpp
+    service/server/rounds.cpp
+    service/server/server.cpp
     service/store_service.cpp
-    service/worker.cpp
+    service/wire/payloads.cpp
+    service/wire/protocol.cpp
+    service/worker/access.cpp
+    service/worker/device_leg.cpp
+    service/worker/fragments.cpp
+    service/worker/plan.cpp
+    service/worker/worker.cpp
     store.cpp
     store_checkpoint.cpp
+    store_export.cpp
+    store_keys.cpp
     store_settings.cpp
-  USES gradwire_runtime Boost::headers hwy::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  USES gradwire_runtime absl::flat_hash_map Boost::headers hwy::hwy nlohmann_json::nlohmann_json
+       ZLIB::ZLIB)

@@ -57,19 +57,28 @@ std::vector<KeyPointer> Catalog::keys() const {
   return by_id_;
 }
 
-std::optional<Optimizer> Catalog::optimizer() const {
-  const std::lock_guard lock(mutex_);
-  return optimizer_;
+std::vector<KeyPointer> Catalog::keys(const std::optional<std::vector<Key>>& names) const {
+  if (!names) return keys();
+  std::vector<KeyPointer> found;
+  for (const Key& name : *names) found.push_back(at(name));
+  return found;
 }
 
-bool Catalog::has_optimizer() const {
-  const std::lock_guard lock(mutex_);
-  return optimizer_.has_value();
+OptimizerPointer Catalog::optimizer(const KeyInfo& key) const {
+  const OptimizerPointer own = chosen_optimizer(&key);
+  return own ? own : chosen_optimizer(nullptr);
 }
 
-void Catalog::set_optimizer(const std::optional<Optimizer>& optimizer) {
+OptimizerPointer Catalog::chosen_optimizer(const KeyInfo* key) const {
   const std::lock_guard lock(mutex_);
-  optimizer_ = optimizer;
+  if (key == nullptr) return optimizer_;
+  const auto own = optimizer_by_id_.find(key->id);
+  return own == optimizer_by_id_.end() ? nullptr : own->second;
+}
+
+void Catalog::set_optimizer(const KeyInfo* key, OptimizerPointer optimizer) {
+  const std::lock_guard lock(mutex_);
+  (key == nullptr ? optimizer_ : optimizer_by_id_[key->id]) = std::move(optimizer);
 }
 
 Compression Catalog::compression(const KeyInfo& key) const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/store/model/key.hpp"
+#include "runtime/store/model/optimizer.hpp"
 
 namespace gradwire::store {
 
@@ -29,12 +30,16 @@ class Catalog {
   [[nodiscard]] KeyPointer find(const Key& key) const;
   /// Throws InvalidArgument for one.
   [[nodiscard]] KeyPointer at(const Key& key) const;
+  /// Those that are named, or else all.
+  [[nodiscard]] std::vector<KeyPointer> keys(const std::optional<std::vector<Key>>& names) const;
   /// By id.
   [[nodiscard]] std::vector<KeyPointer> keys() const;
 
-  [[nodiscard]] std::optional<Optimizer> optimizer() const;
-  [[nodiscard]] bool has_optimizer() const;
-  void set_optimizer(const std::optional<Optimizer>& optimizer);
+  /// The one that updates the key: its own, or else the store's. Null if there is none.
+  [[nodiscard]] OptimizerPointer optimizer(const KeyInfo& key) const;
+  /// What set_optimizer has been given for this key by name, or with null for all keys.
+  [[nodiscard]] OptimizerPointer chosen_optimizer(const KeyInfo* key) const;
+  void set_optimizer(const KeyInfo* key, OptimizerPointer optimizer);
 
   /// The codec of the key's dense pushes. The store-wide one leaves tables alone.
   [[nodiscard]] Compression compression(const KeyInfo& key) const;
@@ -54,7 +59,8 @@ class Catalog {
   std::vector<KeyPointer> by_id_;
   /// Of dense keys, on each shard.
   std::vector<std::size_t> elements_;
-  std::optional<Optimizer> optimizer_;
+  OptimizerPointer optimizer_;
+  std::map<std::size_t, OptimizerPointer> optimizer_by_id_;
   std::optional<Compression> compression_;
   std::map<std::size_t, Compression> compression_by_id_;
 };

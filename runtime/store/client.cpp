@@ -10,7 +10,8 @@ namespace gradwire::store {
 namespace {
 
 std::size_t fragment_bytes_in(const Driver& driver) {
-  return fragment_bytes(driver.connection().settings.pace, driver.topology().hosts());
+  const Settings& settings = driver.connection().settings;
+  return fragment_bytes(settings.pace, settings.shared_memory, driver.topology().hosts());
 }
 
 }  // namespace
@@ -110,12 +111,10 @@ Handle Client::submit(Transfer transfer) {
   return pending;
 }
 
-void Client::install(std::vector<KeyShard> key_shards, const std::optional<Optimizer>& optimizer) {
+void Client::install(std::vector<KeyShard> key_shards) {
   with_service([&](StoreService& service) {
     for (KeyShard& key_shard : key_shards) service.install(std::move(key_shard));
-    service.server().set_optimizer(optimizer);
   });
-  catalog.set_optimizer(optimizer);
 }
 
 void Client::require_supported(const Optimizer& optimizer) const {

@@ -28,11 +28,12 @@ class Client {
 
   [[nodiscard]] Handle handle(std::shared_ptr<Completion> completion) const;
   [[nodiscard]] gpu::Port& gpu() const;
+  [[nodiscard]] const Driver& driver() const { return *driver_; }
   void submit(std::vector<Transfer> transfers);
   Handle submit(Transfer transfer);
 
-  /// Hands the shard new or changed key shards, and with them the optimizer whose state they have.
-  void install(std::vector<KeyShard> key_shards, const std::optional<Optimizer>& optimizer);
+  /// Hands the shard new or changed key shards.
+  void install(std::vector<KeyShard> key_shards);
   /// Throws InvalidArgument for an optimizer that this store's mode cannot run.
   void require_supported(const Optimizer& optimizer) const;
 

@@ -3,11 +3,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <set>
 
+#include "collectives/shm/shared_memory.hpp"
+#include "runtime/driver.hpp"
 #include "runtime/store/collective_call.hpp"
-#include "runtime/store/service/access.hpp"
-#include "runtime/store/service/device_leg.hpp"
+#include "runtime/store/service/worker/access.hpp"
+#include "runtime/store/service/worker/device_leg.hpp"
 
 namespace gradwire {
 
@@ -26,18 +29,46 @@ StoreOptions checked(StoreOptions options) {
   return options;
 }
 
+/// Gives the ranks of each host cells in common, if all of them can attach.
+void share_memory(store::Client& client, store::CollectiveCall& call) {
+  constexpr std::size_t kMostCellBytes = std::size_t{1} << 20;
+  const Connection& connection = client.driver().connection();
+  const Topology& topology = client.driver().topology();
+  if (!connection.settings.shared_memory || topology.hosts() == topology.size()) return;
+  const std::vector<int>& neighbours = topology.neighbours();
+  const std::size_t cell_bytes = std::min(client.catalog.fragment_bytes(), kMostCellBytes);
+  const std::size_t bytes = SharedCells::mapping_bytes(neighbours.size(), cell_bytes);
+  const bool creates = client.rank == neighbours.front();
+  std::optional<SharedMemory> segment;
+  const auto keys = call.gather([&] { return creates ? segment.emplace(bytes).key() : ""; });
+  const auto problems = call.gather([&] {
+    return (segment ? *segment : segment.emplace(bytes, keys[neighbours.front()])).problem();
+  });
+  const auto failed =
+      std::ranges::find_if(neighbours, [&](int rank) { return !problems[rank].empty(); });
+  call.together([&] {
+    if (failed == neighbours.end()) {
+      client.with_service([&](store::StoreService& service) {
+        service.payloads().use({segment.value().mapping(), neighbours, cell_bytes});
+      });
+    } else if (creates) {
+      connection.log(
+          Severity::kWarning,
+          fmt::format("the store goes through MPI inside this host, more slowly: rank {} {}",
+                      *failed, problems[*failed]));
+    }
+  });
+}
+
 void require_pushable(const store::Client& client, const store::KeyInfo& key) {
-  const bool optimized = client.catalog.has_optimizer();
-  if (!optimized && client.options.mode == StoreMode::kAsync) {
+  const store::OptimizerPointer optimizer = client.catalog.optimizer(key);
+  if (!optimizer && client.options.mode == StoreMode::kAsync) {
     throw StateError(
         fmt::format("cannot push {}: an async store applies each push with an optimizer, so call "
                     "set_optimizer first",
                     to_string(key.key)));
   }
-  if (optimized && !is_floating(key.dtype)) {
-    throw InvalidArgument(fmt::format("cannot push {}: an optimizer cannot update {}",
-                                      to_string(key.key), describe(key)));
-  }
+  if (optimizer) store::require_updatable(key, *optimizer);
 }
 
 Transfer push_transfer(const store::Catalog& catalog, const store::KeyInfo& key, Verb verb,
@@ -133,7 +164,9 @@ KVStore::KVStore(Runtime& runtime, StoreOptions options)
     : client_(std::make_unique<store::Client>(runtime, checked(options))) {
   std::string arguments = options.mode == StoreMode::kSync ? "sync" : "async";
   if (options.staleness) arguments += fmt::format(", staleness={}", *options.staleness);
-  store::CollectiveCall(*client_, "KVStore").agree(arguments);
+  store::CollectiveCall call(*client_, "KVStore");
+  call.agree(arguments);
+  share_memory(*client_, call);
 }
 
 KVStore::~KVStore() = default;
@@ -196,12 +229,28 @@ void KVStore::row_sparse_push(const Key& key, const TensorView& row_ids, const T
 
 PendingRows KVStore::row_sparse_pull_async(const Key& key, const TensorView& row_ids,
                                            const AccessOptions& options) {
+  return row_sparse_pull_async({Access{key, {}, options, row_ids}}).front();
+}
+
+std::vector<PendingRows> KVStore::row_sparse_pull_async(const std::vector<Access>& accesses) {
   const store::Catalog& catalog = client_->catalog;
   gpu::Port& gpu = client_->gpu();
-  auto [ids, transfer] = row_pull_transfer(*catalog.at(key), store::fetch(row_ids, gpu), options,
-                                           catalog.fragment_bytes());
-  add_device_leg(transfer, gpu, options.out ? nullptr : &row_ids);
-  return {store::place_like(ids, row_ids, gpu), client_->submit(std::move(transfer))};
+  std::vector<Transfer> transfers;
+  std::vector<PendingRows> pending;
+  for (const auto& [key, gradient, options, row_ids] : accesses) {
+    if (gradient || !row_ids) {
+      throw InvalidArgument(
+          fmt::format("a row-sparse pull of {} takes row ids, and no gradient", to_string(key)));
+    }
+    auto [ids, transfer] = row_pull_transfer(*catalog.at(key), store::fetch(*row_ids, gpu), options,
+                                             catalog.fragment_bytes());
+    add_device_leg(transfer, gpu, options.out ? nullptr : &*row_ids);
+    pending.push_back(
+        {store::place_like(ids, *row_ids, gpu), client_->handle(transfer.completion)});
+    transfers.push_back(std::move(transfer));
+  }
+  client_->submit(std::move(transfers));
+  return pending;
 }
 
 Rows KVStore::row_sparse_pull(const Key& key, const TensorView& row_ids,
@@ -236,7 +285,7 @@ int KVStore::pushes_waiting(const Key& key) {
 
 double KVStore::learning_rate(const Key& key) {
   const store::KeyPointer info = client_->catalog.at(key);
-  if (!client_->catalog.has_optimizer()) {
+  if (!client_->catalog.optimizer(*info)) {
     throw StateError("the store has no learning rate: call set_optimizer first");
   }
   return client_->submit(number_transfer(*info, Verb::kRate)).wait().values<double>().front();
@@ -246,7 +295,11 @@ void KVStore::close() { client_->close(); }
 
 StoreOptions KVStore::options() const { return client_->options; }
 
-std::optional<Optimizer> KVStore::optimizer() const { return client_->catalog.optimizer(); }
+std::optional<Optimizer> KVStore::optimizer(const std::optional<Key>& key) const {
+  const store::Catalog& catalog = client_->catalog;
+  const auto found = key ? catalog.optimizer(*catalog.at(*key)) : catalog.chosen_optimizer(nullptr);
+  return found ? std::optional(*found) : std::nullopt;
+}
 
 Compression KVStore::gradient_compression(const Key& key) const {
   return client_->catalog.compression(*client_->catalog.at(key));

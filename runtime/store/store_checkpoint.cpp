@@ -18,6 +18,7 @@ using store::KeyPointer;
 using store::KeyShard;
 using store::KeySnapshot;
 using store::Manifest;
+using store::OptimizerPointer;
 using store::StoreService;
 
 namespace {
@@ -39,6 +40,7 @@ std::string write_report(const store::Fingerprint& file, const std::vector<KeySn
     const auto [rounds, pushes, updates] = key.key_shard.progress.front();
     writer.number(key.key_shard.info->id);
     for (const std::int64_t count : {rounds, pushes, updates}) writer.signed_number(count);
+    writer.signed_number(key.key_shard.unbounded ? key.key_shard.unbounded->evicted : 0);
   }
   return store::as_text(writer);
 }
@@ -47,8 +49,9 @@ void read_report(const std::string& report, Manifest& manifest) {
   WireReader reader = store::reader_of(report);
   manifest.shards.push_back({reader.number(), static_cast<std::uint32_t>(reader.number())});
   while (!reader.rest().empty()) {
-    store::Progress& progress = manifest.keys.at(reader.number()).progress;
-    progress = {reader.signed_number(), reader.signed_number(), reader.signed_number()};
+    store::SavedKey& key = manifest.keys.at(reader.number());
+    key.progress = {reader.signed_number(), reader.signed_number(), reader.signed_number()};
+    key.evicted += reader.signed_number();
   }
 }
 
@@ -104,6 +107,55 @@ void restore_codecs(const Manifest& manifest, store::Catalog& catalog) {
     catalog.set_compression(codec, std::vector{catalog.at(key)});
 }
 
+/// What a load installs. A choice that the saving store never made leaves this store's in force.
+struct Restoration {
+  Restoration(const Manifest& manifest, const store::Client& client, std::vector<KeyShard> existing)
+      : loaded(key_shards_for(manifest, client, existing)), others(std::move(existing)) {
+    const store::Catalog& catalog = client.catalog;
+    for_all = manifest.optimizer ? manifest.optimizer : catalog.chosen_optimizer(nullptr);
+    if (for_all) client.require_supported(*for_all);
+    std::set<std::size_t> saved_ids;
+    for (std::size_t n = 0; n < loaded.size(); ++n) {
+      KeyShard& key_shard = loaded[n].key_shard;
+      const store::SavedKey& saved = manifest.keys[n];
+      saved_ids.insert(key_shard.info->id);
+      own.push_back(manifest.optimizer_of(saved) ? saved.optimizer
+                                                 : catalog.chosen_optimizer(key_shard.info.get()));
+      if (own.back()) client.require_supported(*own.back());
+      key_shard.set_optimizer(own.back() ? own.back() : for_all);
+    }
+    std::erase_if(others, [&](const KeyShard& each) {
+      return saved_ids.contains(each.info->id) || catalog.chosen_optimizer(each.info.get());
+    });
+    for (KeyShard& key_shard : others) kept.push_back(key_shard.set_optimizer(for_all));
+  }
+
+  void install(const store::CheckpointReader& reader, store::Client& client) {
+    reader.restore(loaded);
+    for (std::size_t i = 0; i < others.size(); ++i) others[i].reset_state(kept[i]);
+    for (std::size_t n = 0; n < loaded.size(); ++n) {
+      KeyShard& key_shard = loaded[n].key_shard;
+      if (!reader.manifest().optimizer_of(reader.manifest().keys[n])) key_shard.reset_state();
+      client.catalog.set_optimizer(key_shard.info.get(), own[n]);
+      others.push_back(key_shard);
+    }
+    client.install(std::move(others));
+    client.catalog.set_optimizer(nullptr, for_all);
+    client.with_service([&](StoreService& service) {
+      for (KeySnapshot& key : loaded)
+        service.worker().residual(key.key_shard.info->id) = key.residual;
+    });
+  }
+
+  OptimizerPointer for_all;
+  /// The manifest's keys, and the optimizer that each has of its own.
+  std::vector<KeySnapshot> loaded;
+  std::vector<OptimizerPointer> own;
+  /// The keys that it lacks and that follow the store's optimizer, and the state that each keeps.
+  std::vector<KeyShard> others;
+  std::vector<std::size_t> kept;
+};
+
 /// What a save writes. The manifest still lacks what only the other shards know.
 struct Snapshot {
   Manifest manifest;
@@ -111,7 +163,7 @@ struct Snapshot {
 
   [[nodiscard]] std::string write_own_shard(const std::string& folder, int rank) const {
     const auto path = store::shard_path(folder, manifest.generation, rank);
-    return write_report(write_shard(path, keys, manifest.optimizer), keys);
+    return write_report(write_shard(path, keys), keys);
   }
 };
 
@@ -123,7 +175,7 @@ Snapshot take_snapshot(CollectiveCall& call, store::Client& client) {
         [&](StoreService& service) { error = service.worker().take_unreported_error(); });
     if (error) std::rethrow_exception(error);
   });
-  Snapshot snapshot{{.optimizer = client.catalog.optimizer(),
+  Snapshot snapshot{{.optimizer = client.catalog.chosen_optimizer(nullptr),
                      .compression = client.catalog.chosen_compression(nullptr)},
                     {}};
   for (KeyShard& key_shard : call.key_shards()) {
@@ -132,7 +184,12 @@ Snapshot take_snapshot(CollectiveCall& call, store::Client& client) {
                                       key_shard.multipliers,
                                       {},
                                       saved_parts(key.layout),
-                                      client.catalog.chosen_compression(&key)});
+                                      client.catalog.chosen_compression(&key),
+                                      client.catalog.chosen_optimizer(&key)});
+    if (key_shard.unbounded) {
+      snapshot.manifest.keys.back().initializer = key_shard.unbounded->initializer;
+      snapshot.manifest.keys.back().limits = key_shard.unbounded->limits();
+    }
     snapshot.keys.push_back({std::move(key_shard)});
   }
   client.with_service([&](StoreService& service) {
@@ -192,19 +249,13 @@ void KVStore::load(const std::string& folder, LoadOptions options) {
   // Each rank may have its own copy: their manifests are compared.
   call.agree_and_settle(fmt::format("strict={}", options.strict), kMustBeWhole);
 
-  const std::optional<Optimizer> previous = client_->catalog.optimizer();
-  std::optional<Optimizer> optimizer;
   std::optional<store::CheckpointReader> reader;
-  std::vector<KeyShard> key_shards = call.key_shards();
-  std::vector<KeySnapshot> loaded;
+  std::optional<Restoration> restoration;
+  const std::size_t old_keys = client_->catalog.keys().size();
   const std::vector<std::string> versions = call.gather([&] {
     const Manifest& manifest = reader.emplace(folder, client_->rank, client_->size).manifest();
-    optimizer = manifest.optimizer ? manifest.optimizer : previous;
-    if (optimizer) client_->require_supported(*optimizer);
-    for (KeyShard& key_shard : key_shards) key_shard.allocate_state(optimizer);
-    loaded = key_shards_for(manifest, *client_, key_shards);
+    restoration.emplace(manifest, *client_, call.key_shards());
     if (options.strict) require_every_key(manifest, keys(), folder);
-    for (KeySnapshot& key : loaded) key.key_shard.allocate_state(optimizer);
     reader->verify();
     store::Fingerprint version;
     const std::string text = format_manifest(manifest);
@@ -216,32 +267,15 @@ void KVStore::load(const std::string& folder, LoadOptions options) {
         "the ranks see different checkpoints in {}: load from a folder that all share", folder));
   }
 
-  const std::size_t old_keys = key_shards.size();
-  const auto restore = [&] {
-    for (KeyShard& key_shard : key_shards) {
-      if (optimizer)
-        key_shard.reset_state(*optimizer, store::state_arrays_kept(previous, *optimizer));
-    }
-    reader->restore(loaded);
-    for (KeySnapshot& key : loaded) {
-      if (optimizer && !reader->manifest().optimizer) key.key_shard.reset_state(*optimizer);
-      key_shards.push_back(key.key_shard);
-    }
-    client_->install(key_shards, optimizer);
-    client_->with_service([&](StoreService& service) {
-      for (KeySnapshot& key : loaded)
-        service.worker().residual(key.key_shard.info->id) = key.residual;
-    });
-  };
   try {
-    call.together(restore);
+    call.together([&] { restoration.value().install(reader.value(), *client_); });
   } catch (const Error& error) {
     client_->abandon();
     throw CheckpointError(fmt::format(
         "{}. The checkpoint had passed its checks and is partly loaded, so the store is now closed",
         error.what()));
   }
-  for (const KeySnapshot& key : loaded) {
+  for (const KeySnapshot& key : restoration.value().loaded) {
     if (key.key_shard.info->id >= old_keys) client_->catalog.add(key.key_shard.info);
   }
   restore_codecs(reader.value().manifest(), client_->catalog);

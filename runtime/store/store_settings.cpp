@@ -1,172 +1,112 @@
-// KVStore's collective calls that make keys and change settings.
+// KVStore's collective calls that change settings.
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
-#include <algorithm>
+#include <map>
 
-#include "gradwire/limits.hpp"
-#include "runtime/store/checkpoint/manifest.hpp"
 #include "runtime/store/collective_call.hpp"
 #include "runtime/store/model/optimizer.hpp"
-#include "runtime/store/model/row_init.hpp"
-#include "runtime/store/service/access.hpp"
-#include "runtime/store/service/device_leg.hpp"
+#include "runtime/store/service/worker/access.hpp"
 
 namespace gradwire {
 
 using store::CollectiveCall;
 using store::KeyPointer;
 using store::KeyShard;
+using store::OptimizerPointer;
 using store::StoreService;
 
 namespace {
 
 constexpr auto kMayBeOpen = CollectiveCall::Rounds::kMayBeOpen;
 
-KeyPointer place_new_key(const store::Catalog& catalog, const KeyDescription& key) {
-  const auto* name = std::get_if<std::string>(&key.key.name);
-  if (name != nullptr && (name->size() > kMaxNameBytes || !store::fits_manifest(*name))) {
-    throw InvalidArgument(fmt::format("a key must be UTF-8 of at most {} bytes", kMaxNameBytes));
-  }
-  if (catalog.find(key.key)) {
-    throw InvalidArgument(fmt::format("the store already has the key {}", to_string(key.key)));
-  }
-  if (key.dtype == DType::kBool || (key.table && !is_floating(key.dtype))) {
-    throw InvalidArgument(fmt::format("{} cannot be {}", to_string(key.key), store::describe(key)));
-  }
-  std::uint64_t anything = 0;
-  validate(TensorView{.data = &anything, .shape = key.shape});
-  return catalog.place({key}).front();
+/// For the arguments that ranks compare.
+std::string list_keys(const std::optional<std::vector<Key>>& keys) {
+  if (!keys) return "";
+  std::string text = " for";
+  for (const Key& key : *keys) text += ", " + to_string(key);
+  return text;
 }
 
-/// Puts the key on every shard, with the values that `fill` and then `send` give it, or on none.
-template <class Fill, class Send>
-void make_key(store::Client& client, CollectiveCall& call, const KeyPointer& key, Fill fill,
-              Send send) {
-  try {
-    call.together([&] {
-      KeyShard key_shard(key, client.rank);
-      const std::optional<Optimizer> optimizer = client.catalog.optimizer();
-      key_shard.allocate_state(optimizer);
-      if (optimizer) key_shard.reset_state(*optimizer);
-      fill(key_shard.values);
-      client.with_service([&](StoreService& service) { service.install(std::move(key_shard)); });
-    });
-  } catch (const InvalidArgument&) {
-    client.with_service([&](StoreService& service) { service.truncate(key->id); });
-    throw;
+/// Makes next(key) the own optimizer of each of `keys`, or with none next(null) the store's.
+template <class Next>
+void change_optimizers(store::Client& client, const std::string& call_name,
+                       const std::string& arguments, const std::optional<std::vector<Key>>& keys,
+                       Next next) {
+  CollectiveCall call(client, call_name);
+  store::Catalog& catalog = client.catalog;
+  const OptimizerPointer for_all = keys ? nullptr : next(nullptr);
+  std::map<std::size_t, OptimizerPointer> by_id;
+  for (const KeyPointer& key : catalog.keys(keys)) {
+    if (keys || !catalog.chosen_optimizer(key.get()))
+      by_id[key->id] = keys ? next(key.get()) : for_all;
   }
-  send();
-  client.catalog.add(key);
-}
+  call.agree_and_settle(arguments + list_keys(keys), kMayBeOpen);
 
-std::vector<KeyPointer> find_keys(const store::Catalog& catalog, const std::vector<Key>& keys,
-                                  std::string& arguments) {
-  std::vector<KeyPointer> found;
-  for (const Key& key : keys) {
-    found.push_back(catalog.at(key));
-    arguments += ", " + to_string(key);
-  }
-  return found;
+  std::vector<KeyShard> key_shards = call.key_shards();
+  std::erase_if(key_shards, [&](const KeyShard& each) { return !by_id.contains(each.info->id); });
+  std::vector<std::size_t> kept;
+  call.together([&] {
+    for (KeyShard& each : key_shards) kept.push_back(each.set_optimizer(by_id.at(each.info->id)));
+  });
+  call.together([&] {
+    for (std::size_t i = 0; i < key_shards.size(); ++i) {
+      KeyShard& key_shard = key_shards[i];
+      key_shard.reset_state(kept[i]);
+      if (keys) catalog.set_optimizer(key_shard.info.get(), key_shard.optimizer);
+    }
+    client.install(std::move(key_shards));
+    if (!keys) catalog.set_optimizer(nullptr, for_all);
+  });
 }
 
 }  // namespace
 
-TensorView draw_row(std::int64_t row, std::int64_t width, const TableOptions& options) {
-  if (row < 0 || width < 0 || !is_floating(options.dtype)) {
-    throw InvalidArgument(
-        fmt::format("no {} table of width {} has a row {}", to_string(options.dtype), width, row));
-  }
-  const TensorView drawn = allocate(store::master_type(options.dtype), {width});
-  store::RowInitializer(options.init, options.seed)
-      .fill({.first = static_cast<std::size_t>(row), .count = 1}, width, drawn.dtype,
-            store::address(drawn));
-  TensorView values = allocate(options.dtype, {width});
-  store::convert(drawn.dtype, store::address(drawn), values.dtype, store::address(values), width);
-  return values;
+void KVStore::set_optimizer(const Optimizer& optimizer,
+                            const std::optional<std::vector<Key>>& keys) {
+  const auto resolved = std::make_shared<const Optimizer>(store::resolve(optimizer));
+  client_->require_supported(*resolved);
+  change_optimizers(*client_, "set_optimizer", to_string(*resolved), keys,
+                    [&](const store::KeyInfo* key) {
+                      if (key != nullptr) store::require_updatable(*key, *resolved);
+                      return OptimizerPointer(resolved);
+                    });
 }
 
-void KVStore::init(const Key& key, const TensorView& value) {
-  validate(value);
-  const TensorView on_host = store::fetch(value, client_->gpu());
-  CollectiveCall call(*client_, "init");
-  const KeyPointer info = place_new_key(client_->catalog, {key, value.dtype, value.shape});
-  call.agree(fmt::format("{}, {}", to_string(key), describe(*info)));
-
-  const auto send = [&] {
-    if (client_->rank == 0) {
-      std::vector<store::Transfer> transfers;
-      transfers.push_back(whole_transfer(*info, store::Verb::kAssign, on_host, {},
-                                         client_->catalog.fragment_bytes()));
-      const auto assigned = transfers.front().completion;
-      client_->with_service(
-          [&](StoreService& service) { service.worker().submit(std::move(transfers), false); });
-      call.wait(assigned);
-    }
-    call.together([] {});
-  };
-  make_key(
-      *client_, call, info, [](const TensorView&) {}, send);
-}
-
-void KVStore::init_rows(const Key& key, std::int64_t rows, std::int64_t width,
-                        const TableOptions& options) {
-  const store::RowInitializer initializer(options.init, options.seed);
-  const std::optional<std::int64_t> zero_row = options.zero_row;
-  if (zero_row && (*zero_row < 0 || *zero_row >= rows)) {
-    throw InvalidArgument(fmt::format("the row {} is out of range for {} rows", *zero_row, rows));
-  }
-  CollectiveCall call(*client_, "init_rows");
-  const KeyPointer info =
-      place_new_key(client_->catalog, {key, options.dtype, {rows, width}, true});
-  call.agree(fmt::format("{}, {}, {}{}", to_string(key), describe(*info), initializer.describe(),
-                         zero_row ? fmt::format(", zeros in row {}", *zero_row) : ""));
-
-  const auto fill = [&](const TensorView& values) {
-    initializer.fill(info->layout.part(client_->rank), width, values.dtype, store::address(values));
-    if (zero_row && *zero_row % client_->size == client_->rank) {
-      std::fill_n(store::address(values, *zero_row / client_->size * width),
-                  width * size_of(values.dtype), std::byte{});
-    }
-  };
-  make_key(*client_, call, info, fill, [] {});
-}
-
-void KVStore::set_optimizer(const Optimizer& optimizer) {
-  const Optimizer resolved = store::resolve(optimizer);
-  client_->require_supported(resolved);
-  CollectiveCall call(*client_, "set_optimizer");
-  call.agree_and_settle(to_string(resolved), kMayBeOpen);
-
-  const std::optional<Optimizer> previous = client_->catalog.optimizer();
-  std::vector<KeyShard> key_shards = call.key_shards();
-  call.together([&] {
-    for (KeyShard& key_shard : key_shards) key_shard.allocate_state(resolved);
-  });
-  call.together([&] {
-    for (KeyShard& key_shard : key_shards) {
-      key_shard.reset_state(resolved, store::state_arrays_kept(previous, resolved));
-    }
-    client_->install(std::move(key_shards), resolved);
-  });
-}
-
-void KVStore::set_learning_rate(double lr) {
+void KVStore::set_learning_rate(double lr, const std::optional<std::vector<Key>>& keys) {
   store::require_non_negative("the learning rate", lr);
-  CollectiveCall call(*client_, "set_learning_rate");
-  std::optional<Optimizer> optimizer = client_->catalog.optimizer();
-  if (!optimizer)
-    throw StateError("set_learning_rate needs an optimizer: call set_optimizer first");
-  optimizer->lr = lr;
-  call.agree_and_settle(fmt::format("{}", lr), kMayBeOpen);
-  call.together([&] { client_->install({}, optimizer); });
+  const store::Catalog& catalog = client_->catalog;
+  const auto at_new_rate = [&](const store::KeyInfo* key) {
+    const auto old = key != nullptr ? catalog.optimizer(*key) : catalog.chosen_optimizer(nullptr);
+    if (!old) {
+      throw StateError(
+          "set_learning_rate needs an optimizer: call set_optimizer first, or name the keys that "
+          "have their own");
+    }
+    Optimizer changed = *old;
+    changed.lr = lr;
+    return std::make_shared<const Optimizer>(std::move(changed));
+  };
+  change_optimizers(*client_, "set_learning_rate", fmt::format("{}", lr), keys, at_new_rate);
+}
+
+void KVStore::set_row_limits(const Key& key, const RowLimits& limits) {
+  const KeyPointer table = client_->catalog.at(key);
+  store::validate(*table, limits);
+  CollectiveCall call(*client_, "set_row_limits");
+  call.agree_and_settle(fmt::format("{}, {}", to_string(key), store::to_string(limits)),
+                        kMayBeOpen);
+  const auto rows = call.key_shards()[table->id].unbounded;
+  // Only the sorting can fail, and it changes no result.
+  call.together([&] { rows->prepare_for(limits); });
+  call.together([&] { rows->set_limits(limits); });
 }
 
 void KVStore::set_multipliers(const std::vector<Key>& keys, Multipliers multipliers) {
   store::require_non_negative("the multiplier of lr", multipliers.lr);
   store::require_non_negative("the multiplier of weight_decay", multipliers.weight_decay);
-  auto arguments = fmt::format("lr={}, weight_decay={}", multipliers.lr, multipliers.weight_decay);
-  const std::vector<KeyPointer> found = find_keys(client_->catalog, keys, arguments);
+  const auto arguments = fmt::format("lr={}, weight_decay={}{}", multipliers.lr,
+                                     multipliers.weight_decay, list_keys(keys));
+  const std::vector<KeyPointer> found = client_->catalog.keys(keys);
   CollectiveCall call(*client_, "set_multipliers");
   call.agree_and_settle(arguments, kMayBeOpen);
   call.together([&] {
@@ -183,17 +123,16 @@ void KVStore::set_multipliers(const std::vector<Key>& keys, Multipliers multipli
 void KVStore::set_gradient_compression(const Compression& compression,
                                        const std::optional<std::vector<Key>>& keys) {
   validate(compression);
-  std::string arguments = to_string(compression);
   std::optional<std::vector<KeyPointer>> found;
   if (keys) {
-    found = find_keys(client_->catalog, *keys, arguments += " for");
+    found = client_->catalog.keys(keys);
     for (const KeyPointer& key : *found) {
       if (compression.enabled()) require_compressible(*key);
     }
   }
   // Each push carries its codec, so the shards need not know.
   CollectiveCall call(*client_, "set_gradient_compression");
-  call.agree(arguments);
+  call.agree(to_string(compression) + list_keys(keys));
   client_->catalog.set_compression(compression, found);
 }
 

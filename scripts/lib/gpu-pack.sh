@@ -7,7 +7,8 @@ packed_files() {
   local found
   found=$(dpkg-query --show --showformat='${db:Status-Status} ${binary:Package}\n' \
     'libopenmpi*' 'openmpi-*' 'libpmix2*' 'libfmt*' 'libspdlog*' 'libhwy*' 'libgtest-dev' \
-    'libgmock-dev' 'nlohmann-json3-dev' 'zlib1g*' 'libboost1*-dev' 'libboost-program-options1*' |
+    'libgmock-dev' 'nlohmann-json3-dev' 'zlib1g*' 'libboost1*-dev' 'libboost-program-options1*' \
+    'libabsl*' |
     sed -n 's/^installed //p')
   # One host needs none of Open MPI's fabrics, whose own libraries would fill the pack. It does need
   # the mca_shmem components, which have nothing to do with OpenSHMEM.

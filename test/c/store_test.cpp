@@ -41,6 +41,40 @@ class Store : public Job {
   gw_store* store = nullptr;
 };
 
+TEST_F(Store, AnUnboundedTableKeepsItsNewestRowsUnderItsOwnOptimizer) {
+  ASSERT_THAT(gw_store_init_rows(store, kSeven, GW_UNBOUNDED, 1, GW_FLOAT32, "zeros", 0),
+              Succeeds());
+  ASSERT_THAT(gw_store_set_row_limits(store, kSeven, 1, GW_UNBOUNDED, 1), Succeeds());
+  ASSERT_THAT(gw_store_set_key_optimizer(store, kSeven, R"({"type": "rowwise_adagrad", "lr": 2})"),
+              Succeeds());
+  std::int64_t id = 0;
+  const std::array<std::int64_t, 2> shape{1, 1};
+  Floats gradient{3};
+  gradient.tensor.ndim = 2;
+  gradient.tensor.shape = shape.data();
+  gw_tensor ids = gradient.tensor;
+  ids.data = &id;
+  ids.dtype = GW_INT64;
+  ids.ndim = 1;
+  const gw_access access = GW_ACCESS_INIT(kSeven, &gradient.tensor, nullptr);
+  for (const std::int64_t next : {INT64_MAX, INT64_MIN}) {
+    id = next;
+    ASSERT_THAT(gw_store_row_sparse_push(store, &access, &ids, nullptr), Succeeds());
+  }
+  gw_handle* handle = nullptr;
+  ASSERT_THAT(gw_store_row_sparse_pull(store, &access, &ids, &handle), Succeeds());
+  EXPECT_THAT(take_output(handle), ElementsAre(testing::FloatEq(-2)));
+  std::array<std::int64_t, 3> counts{};
+  ASSERT_THAT(gw_store_row_counts(store, kSeven, counts.data(), &counts[1], &counts[2]),
+              Succeeds());
+  EXPECT_THAT(counts, ElementsAre(1, 2, 1));
+
+  const auto path =
+      std::filesystem::temp_directory_path() / ("gradwire-values-" + std::to_string(getpid()));
+  ASSERT_THAT(gw_store_export_values(store, path.c_str()), Succeeds());
+  EXPECT_TRUE(std::filesystem::remove(path));
+}
+
 TEST_F(Store, AListOfKeysIsUpdatedOnTheServers) {
   Floats other{100};
   ASSERT_THAT(gw_store_init(store, kSeven, &other.tensor), Succeeds());

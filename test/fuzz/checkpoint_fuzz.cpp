@@ -63,13 +63,15 @@ void damage_tree(Json& json, Mutator& mutator) {
 }
 
 std::vector<KeySnapshot> key_shards_for(const std::vector<KeyDescription>& keys, int rank,
-                                        int ranks, const std::optional<Optimizer>& optimizer) {
+                                        int ranks, const Manifest& manifest) {
   std::vector<KeySnapshot> key_shards;
   for (const KeyPointer& key : Catalog(ranks, 64).place(keys)) {
     KeyShard key_shard(key, rank);
-    std::memset(key_shard.values.data, 0, key_shard.values.bytes());
-    key_shard.allocate_state(optimizer);
-    if (optimizer) key_shard.reset_state(*optimizer);
+    std::memset(key_shard.values().row(0), 0, key_shard.values().view().bytes());
+    const bool is_saved = key->id < manifest.keys.size();
+    key_shard.set_optimizer(is_saved ? manifest.optimizer_of(manifest.keys[key->id])
+                                     : manifest.optimizer);
+    key_shard.reset_state();
     key_shards.push_back({key_shard});
   }
   return key_shards;
@@ -81,19 +83,30 @@ class CheckpointFuzz : public testing::Test {
     const std::vector<KeyDescription> keys{{"w", DType::kFloat16, {5, 9}},
                                            {7, DType::kInt32, {}},
                                            {"empty", DType::kFloat64, {0, 4}},
-                                           {"table", DType::kFloat32, {7, 3}, true}};
-    Manifest manifest{.generation = begin_checkpoint(folder_, keys, false),
-                      .optimizer = resolve({.kind = OptimizerKind::kAdam})};
+                                           {"table", DType::kFloat32, {7, 3}, true},
+                                           {"ids", DType::kFloat32, {0, 3}, true, true}};
+    Manifest manifest{
+        .generation = begin_checkpoint(folder_, keys, false),
+        .optimizer = std::make_shared<Optimizer>(resolve({.kind = OptimizerKind::kAdam}))};
     for (int rank = 0; rank < kSavedRanks; ++rank) {
-      std::vector<KeySnapshot> held = key_shards_for(keys, rank, kSavedRanks, manifest.optimizer);
+      std::vector<KeySnapshot> held = key_shards_for(keys, rank, kSavedRanks, manifest);
+      KeyShard& unbounded = held.back().key_shard;
+      unbounded.unbounded->set_limits({.admit_after = 2});
+      for (const std::int64_t last : {5, 6}) {
+        RoundRows rows = unbounded.unbounded->locate({rank - 9, last + 10 * rank});
+        std::vector<store::Run> runs(2);
+        unbounded.admit(rows, runs);
+      }
       held[0].residual = allocate(DType::kFloat32, keys[0].shape);
       std::ranges::fill(held[0].residual->values<float>(), 1);
       shard_ = shard_path(folder_, manifest.generation, rank);
-      manifest.shards.push_back(write_shard(shard_, held, manifest.optimizer));
+      manifest.shards.push_back(write_shard(shard_, held));
     }
     for (const KeyPointer& key : Catalog(kSavedRanks, 64).place(keys)) {
       manifest.keys.push_back({*key, {}, {9, 0, 9}, saved_parts(key->layout)});
     }
+    manifest.keys.back().limits = {2, 3, 4};
+    manifest.keys.back().optimizer = manifest.optimizer;
     manifest.compression = manifest.keys[0].compression = Compression::parse("topk:0.5");
     manifest_ = Json::parse(format_manifest(manifest));
   }
@@ -121,7 +134,7 @@ class CheckpointFuzz : public testing::Test {
     keys.reserve(manifest.keys.size());
     for (const SavedKey& key : manifest.keys) keys.push_back(key.description);
     for (int rank = 0; rank < ranks; ++rank) {
-      std::vector<KeySnapshot> held = key_shards_for(keys, rank, ranks, manifest.optimizer);
+      std::vector<KeySnapshot> held = key_shards_for(keys, rank, ranks, manifest);
       readers[rank].restore(held);
     }
     return true;

@@ -13,8 +13,8 @@
 #include "runtime/lane/lane.hpp"
 #include "runtime/store/catalog.hpp"
 #include "runtime/store/model/optimizer.hpp"
-#include "runtime/store/service/access.hpp"
 #include "runtime/store/service/store_service.hpp"
+#include "runtime/store/service/worker/access.hpp"
 #include "test/fuzz/mutator.hpp"
 #include "test/support/cluster.hpp"
 
@@ -93,11 +93,10 @@ class Job {
     catalog_.add(key);
     for (const int rank : members_) {
       store::KeyShard key_shard(key, rank);
-      std::memset(key_shard.values.data, 0, key_shard.values.bytes());
-      key_shard.allocate_state(optimizer);
-      key_shard.reset_state(optimizer);
+      std::memset(key_shard.values().row(0), 0, key_shard.values().view().bytes());
+      key_shard.reset_state(key_shard.set_optimizer(std::make_shared<Optimizer>(optimizer)));
+      if (key_shard.unbounded) key_shard.unbounded->set_limits({.admit_after = 2, .max_rows = 15});
       stores_[rank]->install(std::move(key_shard));
-      stores_[rank]->server().set_optimizer(optimizer);
     }
     return key;
   }
@@ -240,6 +239,7 @@ void run_store(Job& job, StoreMode mode) {
   const Optimizer adam = store::resolve({.kind = OptimizerKind::kAdam, .clip_norm = clip_norm});
   const store::KeyPointer dense = job.add_key({"dense", DType::kFloat32, {30, 5}}, adam);
   const store::KeyPointer table = job.add_key({"table", DType::kFloat32, {9, 2}, true}, adam);
+  const store::KeyPointer any = job.add_key({"any", DType::kFloat32, {0, 2}, true, true}, adam);
   const std::vector<std::int64_t> ids{1, 8, 3};
   for (const char* codec : {"none", "threshold:0.5", "2bit", "int4"}) {
     const AccessOptions options{.compression = Compression::parse(codec)};
@@ -249,13 +249,15 @@ void run_store(Job& job, StoreMode mode) {
       }
       job.submit(rank,
                  whole_transfer(*dense, Verb::kPushPull, ones({30, 5}), options, kSliceBytes));
-      for (const store::KeyPointer& key : {dense, table}) {
+      for (const store::KeyPointer& key : {dense, table, any}) {
         const TensorView rows = ones({3, key->shape[1]});
         job.submit(rank, row_push_transfer(*key, view(ids), rows, {}, kSliceBytes));
         job.submit(rank, row_pull_transfer(*key, view(ids), {}, kSliceBytes).second);
       }
       job.submit(rank, number_transfer(*dense, Verb::kRate));
       job.submit(rank, number_transfer(*dense, Verb::kWaiting));
+      job.submit(rank, number_transfer(*any, Verb::kRowCounts));
+      job.submit(rank, ids_transfer(*any, std::vector<std::size_t>(job.size(), 2), kSliceBytes));
       for (const Verb verb : {Verb::kOverwrite, Verb::kStage}) {
         job.submit(rank, whole_transfer(*dense, verb, ones({30, 5}), {}, kSliceBytes));
       }

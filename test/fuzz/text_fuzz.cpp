@@ -100,7 +100,7 @@ TEST(Fuzz, RowInitializers) {
     if (!initializer) return false;
 
     std::array<float, 16> row{};
-    initializer->fill({0, 1, 1}, row.size(), DType::kFloat32,
+    initializer->fill(0, row.size(), DType::kFloat32,
                       std::as_writable_bytes(std::span(row)).data());
     for (const float value : row) EXPECT_TRUE(std::isfinite(value)) << spec;
     return true;

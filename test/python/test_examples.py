@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import struct
 
 import numpy as np
@@ -84,6 +85,18 @@ def test_words_that_are_used_alike_get_similar_vectors(tmp_path):
     assert (tmp_path / "out").read_text().startswith("14 64\n")
 
 
+def test_the_text_classifier_is_scored_without_gradwire(tmp_path):
+    model = tmp_path / "model.pt"
+    _, epochs = train(
+        "train_text_classifier.py", tmp_path / "report.json", "--epochs", 2, "--output", model
+    )
+    assert epochs[1]["thousands_of_rows"] > epochs[0]["thousands_of_rows"] > 10
+    (tmp_path / "gradwire.py").write_text("raise ImportError")
+    job = run_python(None, EXAMPLES / "classify_text.py", model, env={"PYTHONPATH": tmp_path})
+    accuracy, guessing = map(float, re.findall(r"([\d.]+)%", job.stdout))
+    assert accuracy > guessing + 20
+
+
 def test_the_sparse_regression_converges():
     job = run_program(3, STAGED_PACKAGE.parent / "bin" / "example-sparse-regression")
     errors = [float(line.split()[-3].rstrip(",")) for line in job.stdout.splitlines()]
@@ -129,7 +142,7 @@ def test_a_pretrained_model_is_fine_tuned_and_saved(tmp_path):
 def test_a_text_too_short_for_the_gpt_is_refused():
     import train_gpt
 
-    with pytest.raises(train_gpt.training.DataError, match=r"has 5 bytes.* at least 1300"):
+    with pytest.raises(train_gpt.DataError, match=r"has 5 bytes.* at least 1300"):
         train_gpt.split("short")
 
 

@@ -111,3 +111,47 @@ def test_an_async_store_trains_on_without_a_worker_that_has_exited():
             assert (kv.pushpull("w", -np.arange(50_000.0)) == step * np.arange(50_000)).all()
     """
     run_code(2, PRELUDE + code)
+
+
+def test_an_unbounded_table_follows_a_dictionary_across_restarts(tmp_path):
+    for start, ranks in ((0, 2), (5, 3), (10, 1), (15, 2)):
+        code = f"""
+    from table_model import DictionaryTable, train_beside
+    limits = dict(admit_after=2, evict_after_rounds=6, max_rows=60)
+    model = DictionaryTable(**limits)
+    train_beside(None, model, range({start}))
+    if {start}:
+        kv.load("{tmp_path}")
+    else:
+        kv.init_rows("t", None, 5, "normal:1", seed=3, **limits)
+        kv.set_optimizer("rowwise_adagrad", lr=0.5, keys=["t"])
+    train_beside(kv, model, range({start}, {start} + 5))
+    kv.save("{tmp_path}")
+    """
+        run_code(ranks, PRELUDE + code)
+
+
+def test_a_shard_that_runs_out_of_memory_names_the_table_and_keeps_its_rows(tmp_path):
+    code = f"""
+    import re, resource
+    kv.set_optimizer("sgd", lr=1)
+    kv.init_rows("users", None, 1024)
+    rows = np.ones((200, 1024), np.float32)
+    kv.row_sparse_push("users", range(200), rows)
+    kv.row_counts("users")
+    if gw.rank() == 1:
+        mapped = int(re.search(r"VmSize:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (150 << 20), resource.RLIM_INFINITY))
+    try:
+        for step in range(1, 2000):
+            kv.row_sparse_push("users", [0, *range(200 * step + 1, 200 * step + 200)], rows)
+            held = kv.row_counts("users").held
+    except gw.OutOfMemory as error:
+        print(error)
+    assert kv.row_counts("users").held >= held > 200
+    assert kv.row_sparse_pull("users", [0, 199])[1][:, 0].tolist() == [-2 * (step + 1), -2]
+    kv.save("{tmp_path}")
+    """
+    errors = run_code(2, PRELUDE + code).stdout.splitlines()
+    assert len(errors) == 2
+    assert all("rank 1 has no memory" in each and "table 'users'" in each for each in errors)

@@ -16,6 +16,8 @@ namespace gradwire::python {
 namespace {
 
 using Name = decltype(Key::name);
+using Names = std::optional<std::vector<Name>>;
+using Limits = std::tuple<std::int64_t, std::optional<std::int64_t>, std::optional<std::int64_t>>;
 using ListCall = std::vector<Handle> (KVStore::*)(std::vector<Access>);
 
 Key to_key(const Name& name) {
@@ -27,6 +29,15 @@ std::vector<Key> to_keys(const std::vector<Name>& names) {
   keys.reserve(names.size());
   for (const Name& name : names) keys.push_back(to_key(name));
   return keys;
+}
+
+std::optional<std::vector<Key>> to_keys(const Names& names) {
+  return names ? std::optional(to_keys(*names)) : std::nullopt;
+}
+
+RowLimits to_limits(const Limits& limits) {
+  const auto& [admit_after, evict_after_rounds, max_rows] = limits;
+  return {admit_after, evict_after_rounds, max_rows};
 }
 
 std::optional<TensorView> import_optional(nb::handle tensor) {
@@ -64,11 +75,55 @@ PyHandle row_sparse_push_async(KVStore& store, const Name& key, nb::handle row_i
   }));
 }
 
-nb::tuple row_sparse_pull_async(KVStore& store, const Name& key, nb::handle row_ids, int priority) {
-  const TensorView ids = import_tensor(row_ids);
-  PendingRows pending =
-      without_gil([&] { return store.row_sparse_pull_async(to_key(key), ids, {priority}); });
-  return nb::make_tuple(export_tensor(pending.ids), PyHandle(std::move(pending.rows)));
+/// Each entry is a tuple of a key, row ids and a priority.
+nb::list row_sparse_pull_async(KVStore& store, const nb::list& entries) {
+  std::vector<Access> accesses;
+  for (const nb::handle entry : entries) {
+    Access& access = accesses.emplace_back(Access{to_key(nb::cast<Name>(entry[0]))});
+    access.row_ids = import_tensor(entry[1]);
+    access.options.priority = nb::cast<int>(entry[2]);
+  }
+  nb::list pulls;
+  for (PendingRows& pending : without_gil([&] { return store.row_sparse_pull_async(accesses); })) {
+    pulls.append(nb::make_tuple(export_tensor(pending.ids), PyHandle(std::move(pending.rows))));
+  }
+  return pulls;
+}
+
+void init_rows(KVStore& store, const Name& key, std::optional<std::int64_t> rows,
+               std::int64_t width, const std::string& init, std::uint64_t seed,
+               std::optional<std::string_view> dtype, std::optional<std::int64_t> zero_row,
+               const Limits& limits, nb::handle weight, nb::handle weight_ids) {
+  TableOptions options{.init = init,
+                       .seed = seed,
+                       .zero_row = zero_row,
+                       .limits = to_limits(limits),
+                       .weight = import_optional(weight),
+                       .weight_ids = import_optional(weight_ids)};
+  if (options.weight) options.dtype = options.weight->dtype;
+  if (dtype) options.dtype = parse_dtype(*dtype);
+  without_gil([&] { store.init_rows(to_key(key), rows, width, options); });
+}
+
+void bind_reading_out(nb::class_<KVStore>& store) {
+  store
+      .def(
+          "row_counts",
+          [](KVStore& self, const Name& key) {
+            const RowCounts counts = self.row_counts(to_key(key));
+            return std::tuple(counts.held, counts.admitted, counts.evicted);
+          },
+          WithoutGil())
+      .def("row_ids",
+           [](KVStore& self, const Name& key) {
+             return export_tensor(without_gil([&] { return self.row_ids(to_key(key)); }));
+           })
+      .def(
+          "export_values",
+          [](KVStore& self, const std::string& path, const Names& keys) {
+            self.export_values(path, to_keys(keys));
+          },
+          nb::arg(), nb::arg().none(), WithoutGil());
 }
 
 template <Handle (KVStore::*kCall)(const Key&, TensorView, AccessOptions)>
@@ -88,28 +143,35 @@ PyHandle pull_sum_async(KVStore& store, const Name& key, nb::handle out) {
 }
 
 void bind_collective_calls(nb::class_<KVStore>& store) {
+  const auto any = nb::arg().none();
+  const nb::arg value;
   store
       .def(
           "init",
-          [](KVStore& self, const Name& key, nb::handle value) {
-            const TensorView tensor = import_tensor(value);
+          [](KVStore& self, const Name& key, nb::handle first) {
+            const TensorView tensor = import_tensor(first);
             without_gil([&] { self.init(to_key(key), tensor); });
           },
           nb::arg(), nb::arg().none())
+      .def("init_rows", &init_rows, value, any, value, value, value, any, any, value, any, any)
       .def(
-          "init_rows",
-          [](KVStore& self, const Name& key, std::int64_t rows, std::int64_t width,
-             const std::string& init, std::uint64_t seed, std::string_view dtype,
-             std::optional<std::int64_t> zero_row) {
-            self.init_rows(to_key(key), rows, width, {init, seed, parse_dtype(dtype), zero_row});
+          "set_row_limits",
+          [](KVStore& self, const Name& key, const Limits& limits) {
+            self.set_row_limits(to_key(key), to_limits(limits));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
           WithoutGil())
       .def(
           "set_optimizer",
-          [](KVStore& self, std::string_view json) { self.set_optimizer(Optimizer::parse(json)); },
-          WithoutGil())
-      .def("set_learning_rate", &KVStore::set_learning_rate, WithoutGil())
+          [](KVStore& self, std::string_view json, const Names& keys) {
+            self.set_optimizer(Optimizer::parse(json), to_keys(keys));
+          },
+          value, any, WithoutGil())
+      .def(
+          "set_learning_rate",
+          [](KVStore& self, double lr, const Names& keys) {
+            self.set_learning_rate(lr, to_keys(keys));
+          },
+          value, any, WithoutGil())
       .def(
           "set_multipliers",
           [](KVStore& self, const std::vector<Name>& keys, double lr, double weight_decay) {
@@ -118,10 +180,8 @@ void bind_collective_calls(nb::class_<KVStore>& store) {
           WithoutGil())
       .def(
           "set_gradient_compression",
-          [](KVStore& self, const Compression& codec,
-             const std::optional<std::vector<Name>>& keys) {
-            self.set_gradient_compression(codec,
-                                          keys ? std::optional(to_keys(*keys)) : std::nullopt);
+          [](KVStore& self, const Compression& codec, const Names& keys) {
+            self.set_gradient_compression(codec, to_keys(keys));
           },
           nb::arg(), nb::arg().none(), WithoutGil())
       .def(
@@ -160,7 +220,7 @@ void bind_store(nb::module_& module) {
       .def("pull_async", &start<&KVStore::pull_async>, value, any)
       .def("pushpull_async", &start<&KVStore::pushpull_async>, value, any)
       .def("row_sparse_push_async", &row_sparse_push_async, value, any, any, value, any)
-      .def("row_sparse_pull_async", &row_sparse_pull_async, value, any, value)
+      .def("row_sparse_pull_async", &row_sparse_pull_async)
       .def("overwrite_async", &write_async<&KVStore::overwrite_async>)
       .def("stage_async", &write_async<&KVStore::stage_async>)
       .def("preview_async", &preview_async)
@@ -178,19 +238,25 @@ void bind_store(nb::module_& module) {
           [](KVStore& self, const Name& key) { return self.learning_rate(to_key(key)); },
           WithoutGil())
       .def("close", &KVStore::close, WithoutGil())
-      .def("optimizer",
-           [](const KVStore& self) {
-             const std::optional<Optimizer> optimizer = self.optimizer();
-             return optimizer ? std::optional(to_string(*optimizer)) : std::nullopt;
-           })
+      .def("has_optimizer", [](const KVStore& self,
+                               const Name& key) { return self.optimizer(to_key(key)).has_value(); })
+      .def(
+          "optimizer",
+          [](const KVStore& self, const std::optional<Name>& key) {
+            const auto optimizer = self.optimizer(key ? std::optional(to_key(*key)) : std::nullopt);
+            return optimizer ? std::optional(to_string(*optimizer)) : std::nullopt;
+          },
+          any)
       .def("describe_keys", [](const KVStore& self) {
         nb::list keys;
         for (const KeyDescription& key : self.keys()) {
-          keys.append(nb::make_tuple(key.key.name, to_string(key.dtype), key.shape, key.table));
+          keys.append(nb::make_tuple(key.key.name, to_string(key.dtype), key.shape, key.table,
+                                     key.unbounded));
         }
         return keys;
       });
   bind_collective_calls(store);
+  bind_reading_out(store);
   module.def("draw_row", [](std::int64_t row, std::int64_t width, const std::string& init,
                             std::uint64_t seed, std::string_view dtype) {
     return export_tensor(draw_row(row, width, {init, seed, parse_dtype(dtype)}));

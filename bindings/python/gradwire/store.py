@@ -22,8 +22,15 @@ Priority: TypeAlias = int | Sequence[int]
 
 class KeyDescription(NamedTuple):
     dtype: str
-    shape: tuple[int, ...]
+    #: An unbounded table's is (None, width).
+    shape: tuple[int | None, ...]
     table: bool
+
+
+class RowCounts(NamedTuple):
+    held: int
+    admitted: int
+    evicted: int
 
 
 class KVStore:
@@ -71,44 +78,73 @@ class KVStore:
     def init_rows(
         self,
         key: Key,
-        rows: int,
+        rows: int | None,
         width: int,
         init: str = "zeros",
         seed: int = 0,
-        dtype: Any = "float32",
+        dtype: Any = None,
         *,
         zero_row: int | None = None,
+        admit_after: int = 1,
+        evict_after_rounds: int | None = None,
+        max_rows: int | None = None,
+        weight: Any = None,
+        weight_ids: Any = None,
     ) -> None:
         """Builds a table on its shards, from "zeros", "normal:STD" or "uniform:A".
 
-        `zero_row` starts as zeros, as an embedding's padding does.
+        With `rows=None` any 64-bit id has a row, which appears when it is pushed; see
+        set_row_limits. `zero_row` starts as zeros, as an embedding's padding does. `weight`, the
+        same on all ranks, has pretrained rows: those of `weight_ids`, or else of 0, 1, 2 and so on.
+        `dtype` defaults to the weight's, or to float32.
         """
         if not isinstance(init, str):
             raise InvalidArgument(f'init must be text such as "normal:0.01", not {init!r}')
         self.native.init_rows(
             _key(key),
-            _integer("rows", rows),
+            _optional_integer("rows", rows),
             _integer("width", width),
             init,
             _integer("seed", seed, bits=65) % 2**64,
-            getattr(dtype, "__name__", str(dtype)).removeprefix("torch."),
-            None if zero_row is None else _integer("zero_row", zero_row),
+            None
+            if dtype is None
+            else getattr(dtype, "__name__", str(dtype)).removeprefix("torch."),
+            _optional_integer("zero_row", zero_row),
+            _limits(admit_after, evict_after_rounds, max_rows),
+            weight.detach() if _is_torch(weight) else weight,
+            None if weight_ids is None else _ids(key, weight_ids),
         )
 
-    def set_optimizer(self, name: str, **options: Any) -> None:
-        """Has the shards run "sgd", "adagrad", "adam" or "adamw".
+    def set_row_limits(
+        self,
+        key: Key,
+        *,
+        admit_after: int = 1,
+        evict_after_rounds: int | None = None,
+        max_rows: int | None = None,
+    ) -> None:
+        """Replaces all the limits of an unbounded table, from its next round on.
 
-        The options are torch.optim's, and `rescale_grad`, `clip_value`, `clip_norm` and `schedule`.
+        An id takes a row in the `admit_after`-th round that pushes it. A row goes after
+        `evict_after_rounds` rounds with no push, and the oldest go beyond `max_rows`.
+        """
+        self.native.set_row_limits(_key(key), _limits(admit_after, evict_after_rounds, max_rows))
+
+    def set_optimizer(self, name: str, *, keys: Key | Keys | None = None, **options: Any) -> None:
+        """Has the shards run "sgd", "adagrad", "rowwise_adagrad", "adam" or "adamw".
+
+        It updates `keys`, or else every key that has none of its own. The options are
+        torch.optim's, and `rescale_grad`, `clip_value`, `clip_norm` and `schedule`.
         """
         try:
             text = json.dumps({**options, "type": name}, allow_nan=False, default=_plain)
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"cannot use the optimizer options {options}: {error}") from None
-        self.native.set_optimizer(text)
+        self.native.set_optimizer(text, _optional_keys(keys))
 
-    def set_learning_rate(self, lr: float) -> None:
-        """Changes the rate that the schedule starts from, from the next round on."""
-        self.native.set_learning_rate(_number("the learning rate", lr))
+    def set_learning_rate(self, lr: float, keys: Key | Keys | None = None) -> None:
+        """Changes the rate that the store's schedule, or that of `keys`, starts from."""
+        self.native.set_learning_rate(_number("the learning rate", lr), _optional_keys(keys))
 
     def set_multipliers(self, key: Key | Keys, lr: float = 1, weight_decay: float = 1) -> None:
         """Gives keys their own factors on the optimizer's rate and weight decay."""
@@ -120,9 +156,7 @@ class KVStore:
         self, compression: CompressionSpec, keys: Key | Keys | None = None
     ) -> None:
         """Chooses the codec for dense pushes: of every key, or of `keys`."""
-        self.native.set_gradient_compression(
-            _codec(compression), None if keys is None else _keys(keys)
-        )
+        self.native.set_gradient_compression(_codec(compression), _optional_keys(keys))
 
     def push(
         self,
@@ -211,28 +245,44 @@ class KVStore:
         """Starts row_sparse_push(). The ids and rows are copied before it returns."""
         native = self.native.row_sparse_push_async(
             _key(key),
-            _ids(row_ids),
+            _ids(key, row_ids),
             np.empty(0) if isinstance(rows, list | tuple) and not rows else rows,
             _priority(priority),
             parse_compression(compression),
         )
         return Handle((native,), lambda: None)
 
-    def row_sparse_pull(self, key: Key, row_ids: Any, priority: int = 0) -> tuple[Any, Any]:
-        """Returns the sorted, unique ids and their rows: tensors for a tensor of ids."""
+    def row_sparse_pull(self, key: Key | Keys, row_ids: Any, priority: Priority = 0) -> Any:
+        """Returns the sorted, unique ids and their rows: tensors for a tensor of ids.
+
+        For a list of keys and a list of their ids it returns a list of those pairs, in one trip.
+        """
         return self.row_sparse_pull_async(key, row_ids, priority).wait()
 
     def row_sparse_pull_async(
-        self, key: Key, row_ids: Any, priority: int = 0
-    ) -> Handle[tuple[Any, Any]]:
+        self, key: Key | Keys, row_ids: Any, priority: Priority = 0
+    ) -> Handle[Any]:
         """Starts row_sparse_pull()."""
-        key = _key(key)
-        ids, native = self.native.row_sparse_pull_async(key, _ids(row_ids), _priority(priority))
-        id_kind = row_ids if _is_torch(row_ids) else None
-        row_kind = self._kinds.get(key) if id_kind is None else id_kind
-        return Handle(
-            (native,), lambda: (arrays.wrap(ids, id_kind), arrays.wrap(native.output(), row_kind))
-        )
+        keys, given = _keys(key), _for_each("sets of ids", key, row_ids)
+        pulls = zip(keys, map(_ids, keys, given), _priorities(key, priority), strict=True)
+        started = self.native.row_sparse_pull_async([*pulls])
+        handles = [*map(self._rows_handle, keys, given, started)]
+        return together(handles) if isinstance(key, list | tuple) else handles[0]
+
+    def row_counts(self, key: Key) -> RowCounts:
+        """The rows that a table holds after this worker's pushes, and has admitted and evicted."""
+        return RowCounts(*self.native.row_counts(_key(key)))
+
+    def row_ids(self, key: Key) -> Any:
+        """The ids that hold a row in an unbounded table, as an ascending NumPy array."""
+        return arrays.wrap(self.native.row_ids(_key(key)))
+
+    def export_values(self, path: str | os.PathLike[str], keys: Key | Keys | None = None) -> None:
+        """Streams the values of `keys`, or of all, into one safetensors file. One rank is enough.
+
+        A dense key has its own name, a table "KEY.weight" and, if it is unbounded, "KEY.ids".
+        """
+        self.native.export_values(os.fspath(path), _optional_keys(keys))
 
     def learning_rate(self, key: Key) -> float:
         """The rate of the key's next update. Like a pull, it follows this worker's pushes."""
@@ -255,7 +305,7 @@ class KVStore:
         return self.native.save_shard(os.fspath(folder))
 
     def load(self, folder: str | os.PathLike[str], strict: bool = True) -> None:
-        """Restores the optimizer, the codecs and the saved keys, on any number of ranks.
+        """Restores the optimizers, the codecs and the saved keys, on any number of ranks.
 
         If `strict`, it refuses a checkpoint that lacks one of this store's keys.
         """
@@ -273,15 +323,15 @@ class KVStore:
         self.closed = True
         self.native.close()
 
-    def optimizer(self) -> dict[str, Any] | None:
-        """The optimizer's "type" and every option."""
-        text = self.native.optimizer()
+    def optimizer(self, key: Key | None = None) -> dict[str, Any] | None:
+        """The "type" and every option of the store's optimizer, or of the one that `key` has."""
+        text = self.native.optimizer(None if key is None else _key(key))
         return None if text is None else dict(json.loads(text))
 
     def keys(self) -> dict[Key, KeyDescription]:
         return {
-            key: KeyDescription(dtype, tuple(shape), table)
-            for key, dtype, shape, table in self.native.describe_keys()
+            key: KeyDescription(dtype, (None, shape[1]) if unbounded else tuple(shape), table)
+            for key, dtype, shape, table, unbounded in self.native.describe_keys()
         }
 
     def _after_join(self) -> None:
@@ -297,11 +347,7 @@ class KVStore:
         priority: Priority,
         compression: CompressionSpec,
     ) -> Any:
-        keys = _keys(key)
-        if isinstance(priority, Iterable):
-            priorities = [_priority(each) for each in _for_each("priorities", key, priority)]
-        else:
-            priorities = [_priority(priority)] * len(keys)
+        keys, priorities = _keys(key), _priorities(key, priority)
         values, outs = _for_each("values", key, value), _for_each("outputs", key, out)
         entries = [
             (*entry, _core.PushKind.TERM, False, None)
@@ -314,6 +360,14 @@ class KVStore:
             for native, entry in zip(natives, entries, strict=True)
         ]
         return together(handles) if isinstance(key, list | tuple) else handles[0]
+
+    def _rows_handle(self, key: Key, given: Any, pull: tuple[Any, _core.Handle]) -> Handle[Any]:
+        ids, native = pull
+        id_kind = given if _is_torch(given) else None
+        row_kind = self._kinds.get(key) if id_kind is None else id_kind
+        return Handle(
+            (native,), lambda: (arrays.wrap(ids, id_kind), arrays.wrap(native.output(), row_kind))
+        )
 
     def _handle(self, native: _core.Handle, key: Key, value: Any, out: Any) -> Handle[Any]:
         if out is not None:
@@ -330,6 +384,20 @@ def _integer(name: str, value: Any, bits: int = 64) -> int:
     return operator.index(value)
 
 
+def _optional_integer(name: str, value: Any) -> int | None:
+    return None if value is None else _integer(name, value)
+
+
+def _limits(
+    admit_after: Any, evict_after: Any, max_rows: Any
+) -> tuple[int, int | None, int | None]:
+    return (
+        _integer("admit_after", admit_after),
+        _optional_integer("evict_after_rounds", evict_after),
+        _optional_integer("max_rows", max_rows),
+    )
+
+
 def _number(name: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise InvalidArgument(f"{name} must be a number, not {value!r}")
@@ -340,12 +408,22 @@ def _priority(value: Any) -> int:
     return _integer("priority", value, bits=32)
 
 
+def _priorities(key: Key | Keys, priority: Priority) -> list[int]:
+    if isinstance(priority, Iterable):
+        return [_priority(each) for each in _for_each("priorities", key, priority)]
+    return [_priority(priority)] * (len(key) if isinstance(key, list | tuple) else 1)
+
+
 def _key(key: Any) -> Key:
     return key if isinstance(key, str) else _integer("a key that is not a string", key)
 
 
 def _keys(key: Key | Keys) -> list[Key]:
     return [_key(each) for each in key] if isinstance(key, list | tuple) else [_key(key)]
+
+
+def _optional_keys(keys: Key | Keys | None) -> list[Key] | None:
+    return None if keys is None else _keys(keys)
 
 
 def _for_each(what: str, key: Key | Keys, given: Any) -> Sequence[Any]:
@@ -383,11 +461,22 @@ def _kind_of(array: Any) -> Any:
     return np.empty(0, array.dtype) if isinstance(array, np.ndarray) else None
 
 
-def _ids(row_ids: Any) -> Any:
-    if isinstance(row_ids, list | tuple | range | int):
-        row_ids = np.asarray(row_ids)
-    if isinstance(row_ids, np.ndarray) and row_ids.dtype.kind == "u":
-        if row_ids.max(initial=0) >= 2**63:
-            raise InvalidArgument(f"the row id {row_ids.max()} is out of range")
-        return row_ids.astype(np.int64)
-    return row_ids
+def _ids(key: Key, given: Any) -> Any:
+    """An unsigned id of 2**63 or more, as a hash may be, is the int64 with the same bits."""
+    if _is_torch(given):
+        return given.long() if str(given.dtype).startswith("torch.uint") else given
+    if not (
+        given is None or isinstance(given, list | tuple | range | np.ndarray) or np.isscalar(given)
+    ):
+        return given
+    ids = np.asarray(given)
+    if ids.dtype.kind in "iu":
+        return ids.astype(np.int64, copy=False)
+    # NumPy has no integer type for a list with both such an id and a negative one.
+    numbers = np.asarray(given, object) if isinstance(given, list | tuple) else ids
+    for each in numbers.flat:
+        if type(each) is not int or not -(2**63) <= each < 2**64:
+            raise InvalidArgument(
+                f"the store's key {key!r}: row ids must be integers of 64 bits, not {each!r}"
+            )
+    return np.asarray(numbers.astype(object) % 2**64, np.uint64).astype(np.int64)

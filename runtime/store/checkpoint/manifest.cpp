@@ -50,6 +50,53 @@ std::optional<Compression> read_codec(const Json& owner) {
   return Compression::parse(codec.get<std::string>());
 }
 
+// set_learning_rate may have moved the rate from a piecewise schedule's own, so both name it.
+Json write_optimizer(const OptimizerPointer& optimizer) {
+  if (!optimizer) return {};
+  Json json = Json::parse(to_string(*optimizer));
+  json["lr"] = optimizer->lr.value();
+  return json;
+}
+
+OptimizerPointer read_optimizer(const Json& owner) {
+  const Json json = owner.value("optimizer", Json());
+  if (json.is_null()) return nullptr;
+  Optimizer optimizer = Optimizer::parse(json.dump());
+  optimizer.lr = json.at("lr").get<double>();
+  return std::make_shared<const Optimizer>(std::move(optimizer));
+}
+
+Json write_unbounded(const SavedKey& key) {
+  const auto or_null = [](std::optional<std::int64_t> number) {
+    return number ? Json(*number) : Json();
+  };
+  return {{"init", key.initializer.spec()},
+          {"seed", key.initializer.seed()},
+          {"zero_row", or_null(key.initializer.zero_row())},
+          {"admit_after", key.limits.admit_after},
+          {"evict_after_rounds", or_null(key.limits.evict_after_rounds)},
+          {"max_rows", or_null(key.limits.max_rows)},
+          {"evicted", key.evicted}};
+}
+
+void read_unbounded(const Json& json, SavedKey& key) {
+  const auto integer = [&](const char* name) {
+    const Json& number = json.at(name);
+    require(number.is_null() || number.is_number_integer(), "a table's setting is no integer");
+    return number.is_null() ? std::nullopt : std::optional(number.get<std::int64_t>());
+  };
+  KeyDescription& table = key.description;
+  table.unbounded = true;
+  require(table.table && table.shape[0] == 0 && table.shape[1] > 0 && is_floating(table.dtype),
+          "an unbounded table has a wrong shape or type");
+  key.initializer = {json.at("init").get<std::string>(),
+                     static_cast<std::uint64_t>(integer("seed").value_or(0)), integer("zero_row")};
+  key.limits = {integer("admit_after").value_or(0), integer("evict_after_rounds"),
+                integer("max_rows")};
+  validate(table, key.limits);
+  key.evicted = read_count(json.at("evicted"));
+}
+
 Json write_key(const SavedKey& key) {
   const KeyDescription& description = key.description;
   Json json{{"key", std::visit([](const auto& name) { return Json(name); }, description.key.name)},
@@ -59,9 +106,11 @@ Json write_key(const SavedKey& key) {
             {"lr_multiplier", key.multipliers.lr},
             {"weight_decay_multiplier", key.multipliers.weight_decay},
             {"compression", write_codec(key.compression)},
+            {"optimizer", write_optimizer(key.optimizer)},
             {"rounds", key.progress.rounds},
             {"pushes", key.progress.pushes},
             {"updates", key.progress.updates}};
+  if (description.unbounded) json["unbounded"] = write_unbounded(key);
   if (description.table) return json;
   Json& parts = json["parts"] = Json::array();
   for (const auto& [shard, part] : key.parts) {
@@ -114,22 +163,20 @@ SavedKey read_key(const Json& json, int shards) {
   } else {
     key.parts = read_dense_parts(json.at("parts"), element_count(shape), shards);
   }
+  key.optimizer = read_optimizer(json);
+  if (json.contains("unbounded")) read_unbounded(json["unbounded"], key);
   return key;
 }
 
 Manifest read_manifest(const Json& json) {
   Manifest manifest{.generation = read_count(json.at("generation")),
+                    .optimizer = read_optimizer(json),
                     .compression = read_codec(json)};
   for (const Json& shard : json.at("shards")) {
     manifest.shards.push_back({static_cast<std::uint64_t>(read_count(shard.at("bytes"))),
                                static_cast<std::uint32_t>(read_count(shard.at("crc32")))});
   }
   require(!manifest.shards.empty(), "it lists no shard");
-  if (const Json& optimizer = json.at("optimizer"); !optimizer.is_null()) {
-    manifest.optimizer = Optimizer::parse(optimizer.dump());
-    // set_learning_rate may have moved it from a piecewise schedule's own.
-    manifest.optimizer->lr = optimizer.at("lr").get<double>();
-  }
   std::set<Key> seen;
   for (const Json& key : json.at("keys")) {
     manifest.keys.push_back(read_key(key, static_cast<int>(manifest.shards.size())));
@@ -176,15 +223,11 @@ std::string format_manifest(const Manifest& manifest) {
   Json json{{"format", kFormat},
             {"version", kCheckpointVersion},
             {"generation", manifest.generation},
-            {"optimizer", nullptr},
+            {"optimizer", write_optimizer(manifest.optimizer)},
             {"compression", write_codec(manifest.compression)},
             {"keys", Json::array()}};
   for (const Fingerprint& shard : manifest.shards) {
     json["shards"].push_back({{"bytes", shard.bytes}, {"crc32", shard.crc32}});
-  }
-  if (manifest.optimizer) {
-    json["optimizer"] = Json::parse(to_string(*manifest.optimizer));
-    json["optimizer"]["lr"] = *manifest.optimizer->lr;
   }
   for (const SavedKey& key : manifest.keys) json["keys"].push_back(write_key(key));
   const std::uint32_t crc32 = checksum(json);

@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "runtime/store/checkpoint/file.hpp"
-#include "runtime/store/model/key.hpp"
+#include "runtime/store/model/key_shard.hpp"
 
 namespace gradwire::store {
 
-/// Version 1 lacks the codecs.
-inline constexpr std::int64_t kCheckpointVersion = 2;
+/// Version 2 lacks unbounded tables and keys' own optimizers, and version 1 the codecs too.
+inline constexpr std::int64_t kCheckpointVersion = 3;
 
 struct SavedPart {
   int shard = 0;
@@ -27,8 +27,13 @@ struct SavedKey {
   Progress progress{};
   /// Together they hold every unit once.
   std::vector<SavedPart> parts{};
-  /// The codec that was chosen for this key by name.
+  /// The codec that was chosen for this key by name, and the optimizer.
   std::optional<Compression> compression{};
+  OptimizerPointer optimizer{};
+  /// Of an unbounded table, which has no parts: the shards' files list their ids.
+  RowInitializer initializer{};
+  RowLimits limits{};
+  std::int64_t evicted = 0;
 };
 
 /// The parts of a key with this layout.
@@ -39,12 +44,16 @@ struct Manifest {
   std::int64_t generation = 0;
   /// One for each rank that saved.
   std::vector<Fingerprint> shards{};
-  std::optional<Optimizer> optimizer{};
+  OptimizerPointer optimizer{};
   std::vector<SavedKey> keys{};
   /// The codec that was chosen for all keys.
   std::optional<Compression> compression{};
 
   [[nodiscard]] std::vector<KeyDescription> descriptions() const;
+  /// The one whose state is saved for the key, if any.
+  [[nodiscard]] const OptimizerPointer& optimizer_of(const SavedKey& key) const {
+    return key.optimizer ? key.optimizer : optimizer;
+  }
 };
 
 std::string format_manifest(const Manifest& manifest);

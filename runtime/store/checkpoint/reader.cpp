@@ -1,5 +1,7 @@
 #include "runtime/store/checkpoint/reader.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -15,7 +17,98 @@ Manifest read_manifest(const std::filesystem::path& folder) {
   return parse_manifest(file.read_text(0, file.size()), file.path());
 }
 
-std::size_t unit_elements(const KeyDescription& key) { return key.table ? key.shape[1] : 1; }
+/// One of a key's arrays in a shard's file.
+struct SavedArray {
+  std::string name;
+  DType dtype;
+  /// For each unit.
+  std::size_t elements;
+
+  [[nodiscard]] std::size_t unit_bytes() const { return elements * size_of(dtype); }
+  [[nodiscard]] std::uint64_t locate(const SafetensorsFile& shard, std::size_t units) const {
+    if (elements > 0 && units > shard.file().size() / elements) {
+      refuse(shard.file().path(), fmt::format("is corrupt: it is too short for '{}'", name));
+    }
+    return shard.locate(name, dtype, units * elements);
+  }
+};
+
+/// Those that go into the columns of the manifest's n-th key.
+std::vector<SavedArray> saved_columns(const Manifest& manifest, std::size_t n) {
+  const KeyDescription& key = manifest.keys[n].description;
+  const Optimizer* optimizer = manifest.optimizer_of(manifest.keys[n]).get();
+  std::vector<SavedArray> arrays;
+  for (const std::string_view name : column_names(key, optimizer)) {
+    const bool has_rows = key.table && (arrays.empty() || !is_rowwise(*optimizer));
+    arrays.push_back({tensor_name(n, name), master_type(key.dtype),
+                      has_rows ? static_cast<std::size_t>(key.shape[1]) : 1});
+  }
+  return arrays;
+}
+
+/// A list of an unbounded table's ids in a shard's file. Making one checks that it is all there.
+class SavedIds {
+ public:
+  SavedIds(const SafetensorsFile& shard, std::size_t n, IdArrays names,
+           std::vector<SavedArray> beside)
+      : file_(shard.file()),
+        count_(shard.count(tensor_name(n, names.ids), DType::kInt64)),
+        beside_(std::move(beside)) {
+    if (count_ == 0 && !shard.contains(beside_.front().name)) return;
+    ids_at_ = shard.locate(tensor_name(n, names.ids), DType::kInt64, count_);
+    rounds_at_ = shard.locate(tensor_name(n, names.rounds), DType::kInt64, count_);
+    for (const SavedArray& array : beside_) beside_at_.push_back(array.locate(shard, count_));
+  }
+
+  /// Adds the ids that belong to this rank. It reads no rows where it has none.
+  void restore(IdList& list, std::span<const Column> columns, std::size_t rank,
+               std::size_t ranks) const {
+    const std::size_t chunk_rows = divide_up(kChunkBytes, beside_.front().unit_bytes());
+    std::vector<std::int64_t> ids;
+    std::vector<std::int64_t> rounds;
+    std::vector<std::byte> rows;
+    for (std::size_t done = 0; done < count_; done += ids.size()) {
+      ids.resize(std::min(chunk_rows, count_ - done));
+      read(ids_at_, done, ids);
+      const auto is_own = [&](std::int64_t id) { return shard_of_id(id, ranks) == rank; };
+      if (std::ranges::none_of(ids, is_own)) continue;
+      rounds.resize(ids.size());
+      read(rounds_at_, done, rounds);
+      std::vector<std::pair<std::size_t, std::size_t>> moves;
+      for (std::size_t i = 0; i < ids.size(); ++i) {
+        if (is_own(ids[i])) moves.emplace_back(i, list.insert(ids[i], rounds[i], columns));
+      }
+      for (std::size_t array = 0; array < beside_.size(); ++array) {
+        const std::size_t row_bytes = beside_[array].unit_bytes();
+        rows.resize(ids.size() * row_bytes);
+        file_.read(beside_at_[array] + done * row_bytes, rows);
+        for (const auto& [from, to] : moves) {
+          std::memcpy(columns[array].row(to), &rows[from * row_bytes], row_bytes);
+        }
+      }
+    }
+  }
+
+ private:
+  void read(std::uint64_t array_at, std::size_t first, std::span<std::int64_t> into) const {
+    file_.read(array_at + first * sizeof(std::int64_t), std::as_writable_bytes(into));
+  }
+
+  const File& file_;
+  std::size_t count_;
+  std::vector<SavedArray> beside_;
+  std::uint64_t ids_at_ = 0;
+  std::uint64_t rounds_at_ = 0;
+  std::vector<std::uint64_t> beside_at_;
+};
+
+SavedIds saved_rows(const SafetensorsFile& shard, const Manifest& manifest, std::size_t n) {
+  return {shard, n, kHeldArrays, saved_columns(manifest, n)};
+}
+
+SavedIds saved_counts(const SafetensorsFile& shard, std::size_t n) {
+  return {shard, n, kWaitingArrays, {{tensor_name(n, kWaitingPushesArray), DType::kInt64, 1}}};
+}
 
 /// An array in a file.
 struct Source {
@@ -98,11 +191,13 @@ void CheckpointReader::verify() const {
       }
       for (const SavedPart& saved : key.parts) {
         if (saved.shard != shard) continue;
-        for (const std::string_view array : array_names(key)) {
-          std::ignore = tensors.locate(tensor_name(n, array), master_type(description.dtype),
-                                       saved.part.count * unit_elements(description));
+        for (const SavedArray& array : saved_columns(manifest_, n)) {
+          std::ignore = array.locate(tensors, saved.part.count);
         }
       }
+      if (!description.unbounded) continue;
+      std::ignore = saved_rows(tensors, manifest_, n);
+      std::ignore = saved_counts(tensors, n);
     }
   }
 }
@@ -116,16 +211,20 @@ void CheckpointReader::restore(std::span<KeySnapshot> keys) const {
     key_shard.multipliers = manifest_.keys[n].multipliers;
     keys[n].residual.reset();
   }
-  for (int shard = 0; shard < saved_ranks_; ++shard) restore_from(shard, keys);
-}
-
-std::vector<std::string_view> CheckpointReader::array_names(const SavedKey& key) const {
-  std::vector<std::string_view> names;
-  if (manifest_.optimizer && is_floating(key.description.dtype)) {
-    names = state_names(*manifest_.optimizer);
+  std::vector<RowLimits> limits(keys.size());
+  for (std::size_t n = 0; n < keys.size(); ++n) {
+    UnboundedRows* table = keys[n].key_shard.unbounded.get();
+    if (table == nullptr) continue;
+    const SavedKey& saved = manifest_.keys[n];
+    limits[n] = saved.limits == RowLimits{} ? table->limits() : saved.limits;
+    table->clear(keys[n].key_shard.columns);
+    table->initializer = saved.initializer;
+    if (rank_ == 0) table->evicted = saved.evicted;
   }
-  names.insert(names.begin(), kValuesArray);
-  return names;
+  for (int shard = 0; shard < saved_ranks_; ++shard) restore_from(shard, keys);
+  for (std::size_t n = 0; n < keys.size(); ++n) {
+    if (const auto& table = keys[n].key_shard.unbounded) table->set_limits(limits[n]);
+  }
 }
 
 void CheckpointReader::restore_from(int shard, std::span<KeySnapshot> keys) const {
@@ -138,18 +237,23 @@ void CheckpointReader::restore_from(int shard, std::span<KeySnapshot> keys) cons
         tensors.contains(name) && (!same_ranks || shard == rank_)) {
       add_residual(tensors, name, same_ranks ? 1 : ranks_, keys[n]);
     }
-    const DType dtype = key_shard.values.dtype;
-    const std::size_t unit = unit_elements(key.description);
+    if (UnboundedRows* table = key_shard.unbounded.get()) {
+      try {
+        saved_rows(tensors, manifest_, n).restore(table->held, key_shard.columns, rank_, ranks_);
+        saved_counts(tensors, n).restore(table->waiting, {&table->pushes, 1}, rank_, ranks_);
+      } catch (const std::bad_alloc&) {
+        refuse(folder_, fmt::format("has more rows of the table {} than this rank has memory for",
+                                    to_string(key.description.key)));
+      }
+    }
     const auto copy_part = key.description.table ? copy_rows : copy_range;
     for (const SavedPart& saved : key.parts) {
       if (saved.shard != shard) continue;
-      const auto names = array_names(key);
-      for (std::size_t i = 0; i < names.size(); ++i) {
-        const auto offset =
-            tensors.locate(tensor_name(n, names[i]), dtype, saved.part.count * unit);
-        copy_part({tensors.file(), offset, saved.part, unit * size_of(dtype)},
-                  key_shard.info->layout.part(rank_),
-                  address(i == 0 ? key_shard.values : key_shard.state[i - 1]));
+      const Column* column = key_shard.columns.data();
+      for (const SavedArray& array : saved_columns(manifest_, n)) {
+        copy_part({tensors.file(), array.locate(tensors, saved.part.count), saved.part,
+                   array.unit_bytes()},
+                  key_shard.info->layout.part(rank_), column++->row(0));
       }
     }
   }

@@ -21,13 +21,12 @@ class CheckpointReader {
   /// Checks this rank's share of the files. Together the ranks check them all.
   void verify() const;
 
-  /// Fills `keys`, which match the manifest's in order, shape and state arrays. On as many ranks
-  /// as saved, each takes its own residuals; on another number they are summed and split evenly.
+  /// Fills `keys`, which match the manifest's in order and shape, and in the optimizer if it has
+  /// one. On as many ranks as saved, each takes its own residuals; on another number they are
+  /// summed and split evenly.
   void restore(std::span<KeySnapshot> keys) const;
 
  private:
-  /// The values, then the optimizer's state.
-  [[nodiscard]] std::vector<std::string_view> array_names(const SavedKey& key) const;
   void restore_from(int shard, std::span<KeySnapshot> keys) const;
 
   std::filesystem::path folder_;

@@ -22,12 +22,14 @@ std::string_view format_name(DType dtype) {
 
 }  // namespace
 
-Fingerprint write_safetensors(const std::filesystem::path& path, NamedTensors tensors) {
+void begin_safetensors(File& file, NamedTensors& tensors,
+                       const std::map<std::string, std::string>& metadata) {
   // The format allows no gaps, so only this order keeps every tensor aligned.
   std::stable_sort(tensors.begin(), tensors.end(), [](const auto& left, const auto& right) {
     return size_of(left.second.dtype) > size_of(right.second.dtype);
   });
   Json entries = Json::object();
+  if (!metadata.empty()) entries["__metadata__"] = metadata;
   std::uint64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
     entries[name] = {{"dtype", format_name(tensor.dtype)},
@@ -38,10 +40,13 @@ Fingerprint write_safetensors(const std::filesystem::path& path, NamedTensors te
   std::string header = entries.dump();
   header.resize(round_up(header.size(), 8), ' ');
   const std::uint64_t header_bytes = header.size();
-
-  File file(path, File::Mode::kWrite);
   file.append(std::as_bytes(std::span(&header_bytes, 1)));
   file.append(std::as_bytes(std::span(header)));
+}
+
+Fingerprint write_safetensors(const std::filesystem::path& path, NamedTensors tensors) {
+  File file(path, File::Mode::kWrite);
+  begin_safetensors(file, tensors);
   for (const auto& [name, tensor] : tensors) {
     file.append({static_cast<const std::byte*>(tensor.data), tensor.bytes()});
   }
@@ -73,6 +78,11 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
   } catch (const Json::exception& error) {
     refuse(path, fmt::format("is corrupt: {}", error.what()));
   }
+}
+
+std::size_t SafetensorsFile::count(const std::string& name, DType dtype) const {
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? 0 : (found->second.end - found->second.begin) / size_of(dtype);
 }
 
 std::uint64_t SafetensorsFile::locate(const std::string& name, DType dtype,

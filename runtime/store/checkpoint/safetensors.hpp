@@ -14,6 +14,11 @@ namespace gradwire::store {
 
 using NamedTensors = std::vector<std::pair<std::string, TensorView>>;
 
+/// Writes the header for these tensors, whose data it does not read. Their bytes must follow, in
+/// the order in which it leaves them.
+void begin_safetensors(File& file, NamedTensors& tensors,
+                       const std::map<std::string, std::string>& metadata = {});
+
 /// Writes contiguous host tensors straight from their memory, and syncs the file.
 Fingerprint write_safetensors(const std::filesystem::path& path, NamedTensors tensors);
 
@@ -25,6 +30,8 @@ class SafetensorsFile {
   [[nodiscard]] const File& file() const { return file_; }
   [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
 
+  /// How many elements of that type would fill the tensor; 0 if it is not there.
+  [[nodiscard]] std::size_t count(const std::string& name, DType dtype) const;
   /// The offset in the file of a tensor, which must be there with this type and size.
   [[nodiscard]] std::uint64_t locate(const std::string& name, DType dtype, std::size_t count) const;
 

@@ -108,17 +108,28 @@ std::int64_t begin_checkpoint(const fs::path& folder, const std::vector<KeyDescr
   return generation;
 }
 
-Fingerprint write_shard(const fs::path& file, std::span<const KeySnapshot> keys,
-                        const std::optional<Optimizer>& optimizer) {
-  const auto names = optimizer ? state_names(*optimizer) : std::vector<std::string_view>();
+std::vector<std::string_view> column_names(const KeyDescription& key, const Optimizer* optimizer) {
+  std::vector<std::string_view> names = state_names(key, optimizer);
+  names.insert(names.begin(), kValuesArray);
+  return names;
+}
+
+Fingerprint write_shard(const fs::path& file, std::span<const KeySnapshot> keys) {
   NamedTensors tensors;
   for (std::size_t n = 0; n < keys.size(); ++n) {
     const auto& [key_shard, residual] = keys[n];
     if (residual) tensors.emplace_back(tensor_name(n, kResidualArray), *residual);
-    if (key_shard.values.shape[0] == 0) continue;
-    tensors.emplace_back(tensor_name(n, kValuesArray), key_shard.values);
-    for (std::size_t i = 0; i < key_shard.state.size(); ++i) {
-      tensors.emplace_back(tensor_name(n, names[i]), key_shard.state[i]);
+    const auto add = [&](std::string_view array, const Column& column) {
+      if (column.rows() > 0) tensors.emplace_back(tensor_name(n, array), column.view());
+    };
+    const auto names = column_names(*key_shard.info, key_shard.optimizer.get());
+    for (std::size_t i = 0; i < names.size(); ++i) add(names[i], key_shard.columns[i]);
+    if (const UnboundedRows* table = key_shard.unbounded.get()) {
+      add(kHeldArrays.ids, table->held.ids());
+      add(kHeldArrays.rounds, table->held.rounds());
+      add(kWaitingArrays.ids, table->waiting.ids());
+      add(kWaitingArrays.rounds, table->waiting.rounds());
+      add(kWaitingPushesArray, table->pushes);
     }
   }
   // Under NFS a host may go on believing that a folder is missing. Trying to make it asks the

@@ -21,6 +21,18 @@ std::string tensor_name(std::size_t n, std::string_view array);
 inline constexpr std::string_view kValuesArray = "values";
 inline constexpr std::string_view kResidualArray = "residual";
 
+/// The arrays of one of an unbounded table's lists of ids: theirs, and their last rounds'.
+struct IdArrays {
+  std::string_view ids;
+  std::string_view rounds;
+};
+inline constexpr IdArrays kHeldArrays{"ids", "last_round"};
+inline constexpr IdArrays kWaitingArrays{"waiting_ids", "waiting_last_round"};
+inline constexpr std::string_view kWaitingPushesArray = "waiting_pushes";
+
+/// Those of a key shard's columns.
+std::vector<std::string_view> column_names(const KeyDescription& key, const Optimizer* optimizer);
+
 /// What one rank saves of a key.
 struct KeySnapshot {
   KeyShard key_shard;
@@ -35,8 +47,7 @@ std::int64_t begin_checkpoint(const std::filesystem::path& folder,
                               const std::vector<KeyDescription>& keys, bool overwrite);
 
 /// On every rank.
-Fingerprint write_shard(const std::filesystem::path& file, std::span<const KeySnapshot> keys,
-                        const std::optional<Optimizer>& optimizer);
+Fingerprint write_shard(const std::filesystem::path& file, std::span<const KeySnapshot> keys);
 
 /// On one rank, once all shards are written. It then removes the other generations.
 void commit_checkpoint(const std::filesystem::path& folder, const Manifest& manifest);

@@ -1,15 +1,14 @@
-// What every rank knows about a key, and what one shard holds of it.
+// What every rank knows about a key.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <optional>
-#include <vector>
+#include <span>
+#include <string>
 
 #include "gradwire/store.hpp"
 #include "runtime/store/model/layout.hpp"
-#include "runtime/store/model/update.hpp"
 
 namespace gradwire::store {
 
@@ -37,41 +36,27 @@ struct KeyInfo : KeyDescription {
   }
 };
 
-/// How far a key has been trained.
-struct Progress {
-  /// What schedules count.
-  std::int64_t rounds = 0;
-  /// In an asynchronous store, the pushes applied since `rounds` last grew.
-  std::int64_t pushes = 0;
-  /// What Adam counts: the updates that the optimizer's state has seen.
-  std::int64_t updates = 0;
+inline std::size_t shard_of(const KeyInfo& table, std::int64_t id) {
+  const std::size_t ranks = table.layout.ranks();
+  return table.unbounded ? shard_of_id(id, ranks) : static_cast<std::size_t>(id) % ranks;
+}
 
-  bool operator==(const Progress&) const = default;
-};
+/// The elements of a row that lie in a piece, whose ends may cut a dense key's rows.
+struct RowSpan {
+  RowSpan(const KeyInfo& key, const Piece& piece, std::size_t width, std::int64_t row)
+      : first(static_cast<std::size_t>(row) * width), count(width) {
+    if (key.table) return;
+    const std::size_t end = std::min(first + width, piece.first + piece.count);
+    skipped = std::max(first, piece.first) - first;
+    first += skipped;
+    count = std::max(end, first) - first;
+  }
 
-/// One shard's part of a key. Copies share their arrays.
-struct KeyShard {
-  /// Allocates the values, and leaves them unset.
-  KeyShard(std::shared_ptr<const KeyInfo> key, int shard);
-
-  /// Gives it the arrays that `optimizer` needs, reusing its own. It writes to none of them.
-  void allocate_state(const std::optional<Optimizer>& optimizer);
-  /// Gives the state arrays from `first` on the values that `optimizer` starts with.
-  void reset_state(const Optimizer& optimizer, std::size_t first = 0);
-
-  /// The rate of a piece's next update.
-  [[nodiscard]] double rate(const Optimizer& optimizer, std::size_t position) const;
-  /// Runs the optimizer on `runs` of a piece; with none, their gradients replace the values.
-  void update(const std::optional<Optimizer>& optimizer, std::size_t position,
-              std::span<const Run> runs, double clip_factor = 1);
-
-  std::shared_ptr<const KeyInfo> info;
-  TensorView values;
-  /// In the order of state_names().
-  std::vector<TensorView> state{};
-  Multipliers multipliers{};
-  /// For each piece. They are equal whenever no push is under way.
-  std::vector<Progress> progress;
+  /// As the piece counts them. It means nothing in an unbounded table.
+  std::size_t first;
+  std::size_t count;
+  /// The row's elements before them.
+  std::size_t skipped = 0;
 };
 
 }  // namespace gradwire::store

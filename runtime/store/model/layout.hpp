@@ -3,12 +3,21 @@
 //
 // A dense key's parts are consecutive ranges of elements, cut into pieces small enough to overtake
 // one another. Row r of a table lies on shard r % ranks, whose whole part is one piece, so that the
-// cost of a round does not grow with the table.
+// cost of a round does not grow with the table. An unbounded table is laid out as one of no rows,
+// and a hash of each id chooses its shard.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+
+#include "common/mix.hpp"
 
 namespace gradwire::store {
+
+/// In an unbounded table. No checkpoint depends on it.
+constexpr std::size_t shard_of_id(std::int64_t id, std::size_t ranks) {
+  return (mix_bits(static_cast<std::uint64_t>(id)) >> 32) * ranks >> 32;
+}
 
 /// Units first, first + stride, and so on. A unit is an element of a dense key or a row of a table.
 struct Part {

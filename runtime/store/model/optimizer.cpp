@@ -10,6 +10,7 @@
 
 #include "common/text.hpp"
 #include "gradwire/error.hpp"
+#include "runtime/store/model/key.hpp"
 #include "runtime/store/model/schedule.hpp"
 
 namespace gradwire {
@@ -17,7 +18,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr std::array<std::string_view, 4> kOptimizerNames{"sgd", "adagrad", "adam", "adamw"};
+constexpr std::array<std::string_view, 5> kOptimizerNames{"sgd", "adagrad", "adam", "adamw",
+                                                          "rowwise_adagrad"};
 constexpr std::array<std::string_view, 7> kScheduleNames{
     "constant", "exponential", "natural_exp", "inverse_time", "polynomial", "piecewise", "cosine"};
 
@@ -29,6 +31,10 @@ std::span<const std::string_view> kind_names(const Schedule&) { return kSchedule
 template <class Settings>
 std::string_view kind_name(const Settings& settings) {
   return kind_names(settings)[static_cast<std::size_t>(settings.kind)];
+}
+
+bool is_adagrad(const Optimizer& optimizer) {
+  return optimizer.kind == OptimizerKind::kAdagrad || store::is_rowwise(optimizer);
 }
 
 bool has_decay_rate(ScheduleKind kind) {
@@ -59,7 +65,7 @@ void for_each_option(const Schedule& schedule, Visit visit) {
 template <class Visit>
 void for_each_option(const Optimizer& optimizer, Visit visit) {
   const bool sgd = optimizer.kind == OptimizerKind::kSgd;
-  const bool adagrad = optimizer.kind == OptimizerKind::kAdagrad;
+  const bool adagrad = is_adagrad(optimizer);
   visit("lr", &Optimizer::lr, true);
   visit("weight_decay", &Optimizer::weight_decay, true);
   visit("maximize", &Optimizer::maximize, true);
@@ -221,7 +227,7 @@ Optimizer resolve(Optimizer optimizer) {
   refuse_foreign_options(optimizer);
   check(optimizer.schedule);
   const OptimizerKind kind = optimizer.kind;
-  const bool adagrad = kind == OptimizerKind::kAdagrad;
+  const bool adagrad = is_adagrad(optimizer);
   if (optimizer.schedule.kind == ScheduleKind::kPiecewise) {
     require_non_negative("lr", optimizer.lr.value_or(0));
     optimizer.lr = piecewise_base_rate(optimizer.schedule);
@@ -247,21 +253,29 @@ Optimizer resolve(Optimizer optimizer) {
   return optimizer;
 }
 
-std::vector<std::string_view> state_names(const Optimizer& optimizer) {
-  switch (optimizer.kind) {
-    case OptimizerKind::kSgd:
-      if (optimizer.momentum == 0) return {};
-      return {"momentum_buffer"};
-    case OptimizerKind::kAdagrad:
-      return {"sum"};
-    default:
-      if (optimizer.amsgrad) return {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-      return {"exp_avg", "exp_avg_sq"};
+void require_updatable(const KeyDescription& key, const Optimizer& optimizer) {
+  if (!is_floating(key.dtype)) {
+    throw InvalidArgument(fmt::format("an optimizer cannot update {}, which is {}",
+                                      to_string(key.key), describe(key)));
+  }
+  if (is_rowwise(optimizer) && !key.table) {
+    throw InvalidArgument(
+        fmt::format("rowwise_adagrad is for tables, and {} is a dense key: give the one or the "
+                    "other an optimizer of its own, with set_optimizer's keys",
+                    to_string(key.key)));
   }
 }
 
-std::size_t state_arrays_kept(const std::optional<Optimizer>& previous, const Optimizer& next) {
-  return previous && previous->kind == next.kind ? state_names(*previous).size() : 0;
+std::vector<std::string_view> state_names(const KeyDescription& key, const Optimizer* optimizer) {
+  if (optimizer == nullptr || !is_floating(key.dtype)) return {};
+  if (is_rowwise(*optimizer) && !key.table) return {};
+  if (is_adagrad(*optimizer)) return {"sum"};
+  if (optimizer->kind == OptimizerKind::kSgd) {
+    if (optimizer->momentum == 0) return {};
+    return {"momentum_buffer"};
+  }
+  if (optimizer->amsgrad) return {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  return {"exp_avg", "exp_avg_sq"};
 }
 
 }  // namespace store

@@ -1,12 +1,16 @@
 // Checks an Optimizer, and fills in the defaults that depend on its kind.
 #pragma once
 
+#include <memory>
 #include <string_view>
 #include <vector>
 
-#include "gradwire/store_optimizer.hpp"
+#include "gradwire/store.hpp"
 
 namespace gradwire::store {
+
+/// Resolved, and shared by the keys that it updates.
+using OptimizerPointer = std::shared_ptr<const Optimizer>;
 
 /// A copy with lr, weight_decay and eps set. Throws InvalidArgument for a value out of range, or
 /// for an option that was changed although the kind does not have it. A piecewise schedule's
@@ -16,10 +20,14 @@ Optimizer resolve(Optimizer optimizer);
 /// Throws InvalidArgument unless `value` is finite and not negative.
 void require_non_negative(std::string_view name, double value);
 
-/// The arrays that the optimizer keeps beside a key's values, under torch.optim's names.
-std::vector<std::string_view> state_names(const Optimizer& optimizer);
+inline bool is_rowwise(const Optimizer& optimizer) {
+  return optimizer.kind == OptimizerKind::kRowwiseAdagrad;
+}
 
-/// How many of the state arrays, from the first, carry over when `next` replaces `previous`.
-std::size_t state_arrays_kept(const std::optional<Optimizer>& previous, const Optimizer& next);
+/// Throws InvalidArgument for integers, and for a row-wise optimizer on a dense key.
+void require_updatable(const KeyDescription& key, const Optimizer& optimizer);
+
+/// The arrays that the optimizer, if any, keeps beside the key's values, under torch.optim's names.
+std::vector<std::string_view> state_names(const KeyDescription& key, const Optimizer* optimizer);
 
 }  // namespace gradwire::store

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <boost/random/normal_distribution.hpp>
 #include <cmath>
@@ -34,17 +35,11 @@ class RowStream {
   std::uint64_t state_;
 };
 
-template <class T, class Draw>
-void fill_rows(const Part& part, std::size_t width, std::uint64_t seed, T* values, Draw draw) {
-  for (std::size_t i = 0; i < part.count; ++i) {
-    RowStream stream(seed, part.first + i * part.stride);
-    for (std::size_t column = 0; column < width; ++column) *values++ = static_cast<T>(draw(stream));
-  }
-}
-
 }  // namespace
 
-RowInitializer::RowInitializer(std::string_view spec, std::uint64_t seed) : seed_(seed) {
+RowInitializer::RowInitializer(std::string_view spec, std::uint64_t seed,
+                               std::optional<std::int64_t> zero_row)
+    : seed_(seed), zero_row_(zero_row) {
   const std::size_t colon = spec.find(':');
   kind_ = static_cast<Kind>(parse_choice("row initializer", spec.substr(0, colon), kKindNames));
   const bool has_scale = colon != std::string_view::npos;
@@ -58,16 +53,18 @@ RowInitializer::RowInitializer(std::string_view spec, std::uint64_t seed) : seed
   }
 }
 
-void RowInitializer::fill(const Part& part, std::size_t width, DType dtype, std::byte* rows) const {
+void RowInitializer::fill(std::int64_t id, std::size_t width, DType dtype, std::byte* row) const {
   const auto fill_with = [&](auto draw) {
+    RowStream stream(seed_, static_cast<std::uint64_t>(id));
     if (dtype == DType::kFloat32) {
-      fill_rows(part, width, seed_, reinterpret_cast<float*>(rows), draw);
+      std::generate_n(reinterpret_cast<float*>(row), width,
+                      [&] { return static_cast<float>(draw(stream)); });
     } else {
-      fill_rows(part, width, seed_, reinterpret_cast<double*>(rows), draw);
+      std::generate_n(reinterpret_cast<double*>(row), width, [&] { return draw(stream); });
     }
   };
-  if (kind_ == Kind::kZeros) {
-    std::memset(rows, 0, part.count * width * size_of(dtype));
+  if (kind_ == Kind::kZeros || id == zero_row_) {
+    std::memset(row, 0, width * size_of(dtype));
   } else if (kind_ == Kind::kNormal) {
     // Boost's ziggurat keeps nothing between draws, and is the same with every standard library.
     fill_with(boost::random::normal_distribution<double>(0, scale_));
@@ -78,9 +75,15 @@ void RowInitializer::fill(const Part& part, std::size_t width, DType dtype, std:
   }
 }
 
-std::string RowInitializer::describe() const {
+std::string RowInitializer::spec() const {
   if (kind_ == Kind::kZeros) return "zeros";
-  return fmt::format("{}:{}, seed {}", kKindNames[static_cast<std::size_t>(kind_)], scale_, seed_);
+  return fmt::format("{}:{}", kKindNames[static_cast<std::size_t>(kind_)], scale_);
+}
+
+std::string RowInitializer::describe() const {
+  if (kind_ == Kind::kZeros) return spec();
+  return fmt::format("{}, seed {}{}", spec(), seed_,
+                     zero_row_ ? fmt::format(", zeros in row {}", *zero_row_) : "");
 }
 
 }  // namespace gradwire::store

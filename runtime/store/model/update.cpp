@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "common/memory.hpp"
 #include "common/simd.hpp"
+#include "runtime/store/model/optimizer.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/store/model/update.cpp"
@@ -33,7 +35,7 @@ struct Constants {
       // The buffer starts as the first gradient, undampened.
       keep = {T(optimizer.momentum)};
       take = {T(step.number == 1 ? 1 : 1 - optimizer.dampening)};
-    } else if (optimizer.kind == OptimizerKind::kAdagrad) {
+    } else if (optimizer.kind == OptimizerKind::kAdagrad || is_rowwise(optimizer)) {
       rate = step.rate / (1 + (number - 1) * optimizer.lr_decay);
     } else {
       const auto [beta1, beta2] = optimizer.betas;
@@ -91,24 +93,32 @@ HWY_INLINE hn::Vec<D> direction(D d, const Constants<T>& c, const Pointers<T>& p
   return hn::Div(mean, hn::Add(hn::Mul(hn::Sqrt(square), hn::Set(d, c.unbias)), hn::Set(d, c.eps)));
 }
 
+/// What the rule sees: rescaled, clipped and with weight decay.
+template <class D, class T>
+HWY_INLINE hn::Vec<D> prepared(D d, const Constants<T>& c, const T* gradient, hn::Vec<D> value) {
+  const auto limit = hn::Set(d, c.limit);
+  auto g = hn::Mul(hn::LoadU(d, gradient), hn::Set(d, c.scale));
+  // Min and Max would hide a NaN.
+  g = hn::IfThenElse(hn::Gt(hn::Abs(g), limit), hn::CopySign(limit, g), g);
+  return c.decay == 0 ? g : hn::Add(g, hn::Mul(hn::Set(d, c.decay), value));
+}
+
 /// Updates whole vectors of `run` from `done` on, and returns how far it got.
 template <Rule kRule, class D, class T>
 HWY_INLINE std::size_t update_vectors(D d, const Constants<T>& c, const Pointers<T>& p, Run run,
                                       std::size_t done) {
   const auto* gradient = reinterpret_cast<const T*>(run.gradient);
-  const auto limit = hn::Set(d, c.limit);
   for (; done + hn::Lanes(d) <= run.count; done += hn::Lanes(d)) {
     const std::size_t index = run.offset + done;
     const auto value = hn::LoadU(d, p.values + index);
-    auto g = hn::Mul(hn::LoadU(d, gradient + done), hn::Set(d, c.scale));
-    // Min and Max would hide a NaN.
-    g = hn::IfThenElse(hn::Gt(hn::Abs(g), limit), hn::CopySign(limit, g), g);
-    if (c.decay != 0) g = hn::Add(g, hn::Mul(hn::Set(d, c.decay), value));
+    const auto g = prepared(d, c, gradient + done, value);
     const auto change = hn::Mul(hn::Set(d, c.rate), direction<kRule>(d, c, p, index, g));
     hn::StoreU(hn::Sub(hn::Mul(value, hn::Set(d, c.shrink)), change), d, p.values + index);
   }
   return done;
 }
+
+constexpr std::size_t kRunsAhead = 4;
 
 /// The rows of a large table are far apart, and each costs a cache miss in every array.
 template <class T>
@@ -126,11 +136,54 @@ HWY_INLINE void prefetch(const Pointers<T>& p, const Run& run) {
 /// It takes its arguments by value, so that no store can change them and they stay in registers.
 template <Rule kRule, class T>
 void update_runs(const Constants<T> c, const Pointers<T> p, std::span<const Run> runs) {
-  constexpr std::size_t kRunsAhead = 4;
   for (std::size_t i = 0; i < runs.size(); ++i) {
     if (i + kRunsAhead < runs.size()) prefetch(p, runs[i + kRunsAhead]);
     const std::size_t done = update_vectors<kRule>(hn::ScalableTag<T>(), c, p, runs[i], 0);
     update_vectors<kRule>(hn::CappedTag<T, 1>(), c, p, runs[i], done);
+  }
+}
+
+/// Calls visit(tag, first element) over `count` elements: in vectors of eight at most, then singly.
+template <class T, class Visit>
+HWY_INLINE void for_each_vector(std::size_t count, Visit visit) {
+  const hn::CappedTag<T, 8> d;
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) visit(d, i);
+  for (; i < count; ++i) visit(hn::CappedTag<T, 1>(), i);
+}
+
+template <class T>
+HWY_INLINE void update_row(const Constants<T>& c, T* values, T& sum, const T* gradient,
+                           std::size_t width) {
+  // Element i goes into partial sum i % 8 at every vector length, so the bits are the same.
+  std::array<T, 8> partial{};
+  for_each_vector<T>(width, [&](auto d, std::size_t i) HWY_ATTR {
+    const auto g = prepared(d, c, gradient + i, hn::LoadU(d, values + i));
+    T* const own = partial.data() + i % partial.size();
+    hn::StoreU(hn::Add(hn::LoadU(d, own), hn::Mul(g, g)), d, own);
+  });
+  sum += std::accumulate(partial.begin(), partial.end(), T{0}) / static_cast<T>(width);
+  const T factor = c.rate / (std::sqrt(sum) + c.eps);
+  for_each_vector<T>(width, [&](auto d, std::size_t i) HWY_ATTR {
+    const auto value = hn::LoadU(d, values + i);
+    const auto change = hn::Mul(hn::Set(d, factor), prepared(d, c, gradient + i, value));
+    hn::StoreU(hn::Sub(value, change), d, values + i);
+  });
+}
+
+template <class T>
+void update_rows(const Constants<T> c, T* values, T* sums, std::size_t width,
+                 std::span<const Run> runs) {
+  for (std::size_t i = 0; i < runs.size() && width > 0; ++i) {
+    if (i + kRunsAhead < runs.size()) {
+      prefetch(Pointers<T>{values, {}}, runs[i + kRunsAhead]);
+      __builtin_prefetch(sums + runs[i + kRunsAhead].offset / width);
+    }
+    const auto* gradient = reinterpret_cast<const T*>(runs[i].gradient);
+    for (std::size_t done = 0; done < runs[i].count; done += width) {
+      const std::size_t offset = runs[i].offset + done;
+      update_row(c, values + offset, sums[offset / width], gradient + done, width);
+    }
   }
 }
 
@@ -142,6 +195,7 @@ void update_as(const Optimizer& optimizer, const UpdateStep& step, const UpdateA
   for (std::size_t i = 0; i < kMaxStateArrays; ++i) {
     p.state[i] = reinterpret_cast<T*>(arrays.state[i]);
   }
+  if (is_rowwise(optimizer)) return update_rows(c, p.values, p.state[0], arrays.row_width, runs);
   if (optimizer.kind == OptimizerKind::kSgd) return update_runs<Rule::kSgd>(c, p, runs);
   if (optimizer.kind == OptimizerKind::kAdagrad) return update_runs<Rule::kAdagrad>(c, p, runs);
   update_runs<Rule::kAdam>(c, p, runs);

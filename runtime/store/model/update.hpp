@@ -27,6 +27,8 @@ struct UpdateArrays {
   std::byte* values = nullptr;
   /// In the order of state_names().
   std::array<std::byte*, kMaxStateArrays> state{};
+  /// For a row-wise optimizer, whose runs are whole rows.
+  std::size_t row_width = 1;
 };
 
 /// What differs from one update to the next.

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/store/service/protocol.hpp"
-#include "runtime/store/service/roster.hpp"
+#include "runtime/store/service/wire/protocol.hpp"
+#include "runtime/store/service/wire/roster.hpp"
 
 namespace gradwire::store {
 

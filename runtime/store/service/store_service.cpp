@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 /// Four fit a message that MPI sends over TCP without a handshake.
 constexpr std::size_t kFragmentBytesBetweenHosts = 15 * 1024 + 512;
 constexpr std::size_t kFragmentBytesInHost = 4 * kFragmentBytesBetweenHosts;
+constexpr std::size_t kFragmentBytesInSharedMemory = 8 * kFragmentBytesBetweenHosts;
 
 /// Another rank may ask a shard at any time, so even an idle one looks for messages this often.
 constexpr Duration kIdleNap = 3ms;
@@ -23,17 +24,19 @@ constexpr std::size_t kWaitsNamed = 5;
 
 }  // namespace
 
-std::size_t fragment_bytes(const PaceSettings& settings, int hosts) {
-  return settings.slice_bytes.value_or(hosts == 1 ? kFragmentBytesInHost
-                                                  : kFragmentBytesBetweenHosts);
+std::size_t fragment_bytes(const PaceSettings& settings, bool may_share_memory, int hosts) {
+  const std::size_t in_host =
+      may_share_memory ? kFragmentBytesInSharedMemory : kFragmentBytesInHost;
+  return settings.slice_bytes.value_or(hosts == 1 ? in_host : kFragmentBytesBetweenHosts);
 }
 
 StoreService::StoreService(ServiceHost& host, Channel channel, StoreOptions options)
     : host_(host),
       roster_(host.shape().ranks),
       outbox_(host, channel, host.shape()),
-      worker_(host, outbox_),
-      server_(host.rank(), options, roster_, outbox_, host.stats()),
+      payloads_(host, outbox_),
+      worker_(host, outbox_, payloads_, options.mode),
+      server_(host.rank(), options, roster_, outbox_, payloads_, host.stats()),
       allgathers_(host, roster_, outbox_) {}
 
 void StoreService::install(KeyShard key_shard) {
@@ -58,7 +61,10 @@ void StoreService::submit(std::vector<Transfer> transfers) {
   } else if (paused_) {
     paused_->push_back(std::move(transfers));
   } else {
-    worker_.submit(std::move(transfers), server_.clips());
+    for (Transfer& transfer : transfers) {
+      transfer.is_clipped = pushes(transfer.verb) && server_.key_shard(transfer.key).clips();
+    }
+    worker_.submit(std::move(transfers));
   }
 }
 
@@ -81,13 +87,13 @@ void StoreService::on_message(int source, ConstBytes body) {
 void StoreService::on_record(int source, Record record, WireReader& reader) {
   switch (record) {
     case Record::kRequest:
-      return server_.on_request(source, read_request(reader));
+      return on_request(source, reader);
     case Record::kApplied:
       return worker_.on_applied(reader.number());
     case Record::kFailed:
       return worker_.on_failed(reader);
     case Record::kReply:
-      return worker_.on_reply(reader);
+      return worker_.on_reply(source, reader);
     case Record::kWorkerState:
       roster_.update(source, WorkerState::read(reader));
       server_.on_roster_change();
@@ -96,6 +102,8 @@ void StoreService::on_record(int source, Record record, WireReader& reader) {
       return server_.on_squares(source, reader);
     case Record::kNorm:
       return server_.on_norm(CallNorm::read(reader));
+    case Record::kOccupancy:
+      return server_.on_occupancy(source, reader);
     case Record::kAllgather:
       return allgathers_.on_word(source, reader);
     case Record::kInquiry:
@@ -103,6 +111,19 @@ void StoreService::on_record(int source, Record record, WireReader& reader) {
     case Record::kAnswer:
       return on_answer(source, reader);
   }
+}
+
+void StoreService::on_request(int worker, WireReader& reader) {
+  Request request = read_request(reader);
+  if (request.in_place) {
+    WireReader::require(worker == host_.rank());
+    worker_.lend_tensors(request);
+  } else if (request.has_payload()) {
+    Payload payload = payloads_.read(worker, reader);
+    request.payload = payload.bytes;
+    request.keeper = std::move(payload.keeper);
+  }
+  server_.on_request(worker, std::move(request));
 }
 
 bool StoreService::step() {

@@ -8,8 +8,8 @@
 
 #include "runtime/service.hpp"
 #include "runtime/store/service/allgather.hpp"
-#include "runtime/store/service/server.hpp"
-#include "runtime/store/service/worker.hpp"
+#include "runtime/store/service/server/server.hpp"
+#include "runtime/store/service/worker/worker.hpp"
 
 namespace gradwire::store {
 
@@ -17,7 +17,7 @@ inline constexpr const char* kClosedMessage =
     "this rank has left the store: it was closed, or a collective call on it was interrupted";
 
 /// The size of a dense key's pieces and of a table's fragments.
-std::size_t fragment_bytes(const PaceSettings& settings, int hosts);
+std::size_t fragment_bytes(const PaceSettings& settings, bool may_share_memory, int hosts);
 
 class StoreService final : public Service {
  public:
@@ -33,6 +33,7 @@ class StoreService final : public Service {
   void pause() { paused_.emplace(); }
   void resume();
   void contribute(std::shared_ptr<Allgather> allgather);
+  Payloads& payloads() { return payloads_; }
   Worker& worker() { return worker_; }
   Server& server() { return server_; }
 
@@ -61,12 +62,14 @@ class StoreService final : public Service {
   };
 
   void on_record(int source, Record record, WireReader& reader);
+  void on_request(int worker, WireReader& reader);
   void answer(int worker);
   void on_answer(int shard, WireReader& reader);
 
   ServiceHost& host_;
   Roster roster_;
   Outbox outbox_;
+  Payloads payloads_;
   Worker worker_;
   Server server_;
   Allgathers allgathers_;

@@ -214,7 +214,7 @@ def test_a_padding_row_that_nobody_set_is_zero(kv):
 
 
 def test_copying_the_model_says_what_to_do(kv):
-    with pytest.raises(gw.StateError, match=r"kv\.save.*kv\.pull"):
+    with pytest.raises(gw.StateError, match=r"kv\.save.*to_module"):
         copy.deepcopy(Model(kv))
 
 

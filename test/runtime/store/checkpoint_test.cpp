@@ -48,7 +48,7 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-const Optimizer kAdam = resolve({.kind = OptimizerKind::kAdam});
+const auto kAdam = std::make_shared<const Optimizer>(resolve({.kind = OptimizerKind::kAdam}));
 
 /// The table is longer than a chunk of the reader's.
 std::vector<KeySnapshot> empty_keys(int rank, int ranks) {
@@ -59,7 +59,7 @@ std::vector<KeySnapshot> empty_keys(int rank, int ranks) {
   std::vector<KeySnapshot> keys;
   for (const KeyInfo& info : infos) {
     keys.push_back({KeyShard(std::make_shared<KeyInfo>(info), rank)});
-    keys.back().key_shard.allocate_state(kAdam);
+    keys.back().key_shard.set_optimizer(kAdam);
   }
   return keys;
 }
@@ -72,8 +72,7 @@ void for_each_element(std::vector<KeySnapshot>& keys, int rank, int version, Vis
     const Part part = key_shard.info->layout.part(rank);
     const std::size_t unit = key_shard.info->layout.unit_elements();
     for (std::size_t array = 0; array < 3; ++array) {
-      const auto values =
-          (array == 0 ? key_shard.values : key_shard.state[array - 1]).values<float>();
+      const auto values = key_shard.columns[array].view().values<float>();
       for (std::size_t i = 0; i < values.size(); ++i) {
         const std::size_t position = (part.first + i / unit * part.stride) * unit + i % unit;
         visit(values[i], static_cast<float>(position * 3 + array + version));
@@ -99,8 +98,7 @@ class Checkpoint : public testing::Test {
       for_each_element(keys, rank, version, [](float& element, float value) { element = value; });
       keys[1].residual = allocate(DType::kFloat32, {});
       keys[1].residual->values<float>()[0] = static_cast<float>(12 * (rank + 1));
-      manifest.shards.push_back(
-          write_shard(shard_path(folder_, manifest.generation, rank), keys, kAdam));
+      manifest.shards.push_back(write_shard(shard_path(folder_, manifest.generation, rank), keys));
     }
     return manifest;
   }
@@ -195,7 +193,7 @@ TEST_F(Checkpoint, AHostThatRemembersTheFolderAsMissingStillSaves) {
   save(2, 1);
   EXPECT_EQ(missing_folder, "");
   expect_loads(2, 1);
-  EXPECT_THAT([&] { write_shard(shard_path(folder_, 9, 0), {}, kAdam); },
+  EXPECT_THAT([&] { write_shard(shard_path(folder_, 9, 0), {}); },
               ThrowsMessage<CheckpointError>(HasSubstr("a folder that all ranks share")));
   EXPECT_FALSE(fs::exists(folder_ / "generation-9"));
 }
@@ -226,7 +224,7 @@ TEST_F(Checkpoint, ADamagedOrNewerManifestIsRefusedByName) {
   save(1, 0);
   edit_manifest("\"rounds\": 9", "\"rounds\": 8");
   expect_refused("manifest.json", "checksum");
-  edit_manifest("\"version\": 2", "\"version\": 3");
+  edit_manifest("\"version\": 3", "\"version\": 4");
   expect_refused("manifest.json", "newer");
   fs::resize_file(manifest_path(folder_), 200);
   expect_refused("manifest.json", "truncated");
@@ -246,7 +244,10 @@ TEST_F(Checkpoint, AnInconsistentManifestIsRefusedDespiteItsChecksum) {
       [](Manifest& bad) {
         bad.keys[2].description.shape = {1LL << 40, 1LL << 40};
       },
-      [](Manifest& bad) { bad.optimizer->amsgrad = true; }};
+      [](Manifest& bad) {
+        bad.optimizer =
+            std::make_shared<Optimizer>(resolve({.kind = OptimizerKind::kAdam, .amsgrad = true}));
+      }};
   for (const auto& change : changes) {
     Manifest bad = good;
     change(bad);

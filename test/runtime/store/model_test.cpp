@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 
-#include "runtime/store/model/key.hpp"
+#include "runtime/store/model/key_shard.hpp"
 #include "runtime/store/model/optimizer.hpp"
 #include "runtime/store/model/row_init.hpp"
 #include "runtime/store/model/schedule.hpp"
@@ -52,7 +52,11 @@ TEST(Layout, LargeKeysAndTablesAreSpreadEvenly) {
 
 std::vector<float> rows_of(const char* spec, std::uint64_t seed, Part part, std::size_t width) {
   std::vector<float> rows(part.count * width, NAN);
-  RowInitializer(spec, seed).fill(part, width, DType::kFloat32, address(view(rows)));
+  const RowInitializer initializer(spec, seed);
+  for (std::size_t i = 0; i < part.count; ++i) {
+    initializer.fill(static_cast<std::int64_t>(part.first + i * part.stride), width,
+                     DType::kFloat32, address(view(rows), i * width));
+  }
   return rows;
 }
 
@@ -142,10 +146,9 @@ std::vector<float> trained(const Optimizer& optimizer, std::size_t run_length) {
   KeyShard key_shard(std::make_shared<KeyInfo>(KeyInfo{
                          {"w", DType::kFloat32, {kCount}}, 0, Layout::dense(kCount, 1, 0, 1024)}),
                      0);
-  const std::span<float> values = key_shard.values.values<float>();
+  const std::span<float> values = key_shard.values().view().values<float>();
   std::generate(values.begin(), values.end(), draw);
-  key_shard.allocate_state(optimizer);
-  key_shard.reset_state(optimizer);
+  key_shard.reset_state(key_shard.set_optimizer(std::make_shared<Optimizer>(optimizer)));
   for (int step = 0; step < 3; ++step) {
     std::vector<float> gradient(kCount);
     std::generate(gradient.begin(), gradient.end(), draw);
@@ -153,7 +156,7 @@ std::vector<float> trained(const Optimizer& optimizer, std::size_t run_length) {
     for (std::size_t at = 0; at < kCount; at += run_length) {
       runs.push_back({at, std::min(run_length, kCount - at), address(view(gradient), at)});
     }
-    key_shard.update(optimizer, 0, runs);
+    key_shard.update(0, runs);
   }
   return {values.begin(), values.end()};
 }
@@ -169,6 +172,35 @@ TEST_P(Update, VectorsGiveTheBitsOfSingleElements) {
     const std::vector<float> one_by_one = trained(optimizer, 1);
     EXPECT_EQ(trained(optimizer, 37), one_by_one) << json;
     EXPECT_EQ(trained(optimizer, 1000), one_by_one) << json;
+  }
+}
+
+TEST_P(Update, RowwiseAdagradGivesTheBitsOfItsFormulaAtAnyWidth) {
+  const Optimizer optimizer = Optimizer::parse(R"({"type": "rowwise_adagrad"})");
+  std::mt19937 random(2);
+  std::normal_distribution<float> normal;
+  for (const std::size_t width : {1, 7, 8, 29, 64}) {
+    std::vector<float> values(2 * width);
+    std::vector<float> gradient(2 * width);
+    std::vector<float> sums{0.5F, 2};
+    for (auto* each : {&values, &gradient})
+      std::ranges::generate(*each, [&] { return normal(random); });
+    std::vector<float> expected = values;
+    for (std::size_t row = 0; row < 2; ++row) {
+      const float* g = &gradient[row * width];
+      std::array<float, 8> partial{};
+      for (std::size_t i = 0; i < width; ++i) partial[i % 8] += g[i] * g[i];
+      const float mean =
+          std::accumulate(partial.begin(), partial.end(), 0.0F) / static_cast<float>(width);
+      const float factor = 0.25F / (std::sqrt(sums[row] + mean) + 1e-10F);
+      for (std::size_t i = 0; i < width; ++i) expected[row * width + i] -= factor * g[i];
+    }
+    const store::Run run{0, 2 * width, address(view(gradient))};
+    apply_update(
+        optimizer, {.rate = 0.25},
+        {.values = address(view(values)), .state = {address(view(sums))}, .row_width = width},
+        {&run, 1});
+    EXPECT_EQ(values, expected) << width;
   }
 }
 

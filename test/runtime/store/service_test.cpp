@@ -46,7 +46,7 @@ TEST(StoreService, AStagedGradientCountsOnlyOnceItIsPushed) {
   const Pending waiting = cluster.submit(0, number_transfer(w, Verb::kWaiting));
   cluster.settle();
   EXPECT_FALSE(pull->done());
-  EXPECT_THAT(waiting->result.values<double>(), ElementsAre(1));
+  EXPECT_THAT(waiting->result.values<double>(), ElementsAre(1, 0));
   cluster.submit(0, whole_transfer(w, Verb::kPush, {}, {.kind = PushKind::kStaged}, 0));
   cluster.settle();
   EXPECT_THAT(result_of(pull), ElementsAre(11, 22));

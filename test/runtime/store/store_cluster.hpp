@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "runtime/store/model/optimizer.hpp"
-#include "runtime/store/service/access.hpp"
 #include "runtime/store/service/store_service.hpp"
+#include "runtime/store/service/worker/access.hpp"
 #include "test/support/cluster.hpp"
 
 namespace gradwire::store {
@@ -29,13 +29,13 @@ class StoreCluster : public test::Cluster {
  public:
   StoreCluster(int ranks, unsigned seed, StoreOptions options = {}, const Settings& settings = {})
       : Cluster(test::own_hosts(ranks), settings, seed),
-        fragment_bytes_(store::fragment_bytes(settings.pace, ranks)) {
+        fragment_bytes_(store::fragment_bytes(settings.pace, false, ranks)) {
     open_stores(options);
   }
   /// For timing.
   StoreCluster(int ranks, const test::LinkModel& model)
       : Cluster(test::own_hosts(ranks), {}, model),
-        fragment_bytes_(store::fragment_bytes({}, ranks)) {
+        fragment_bytes_(store::fragment_bytes({}, false, ranks)) {
     open_stores({});
   }
 
@@ -44,8 +44,7 @@ class StoreCluster : public test::Cluster {
 
   /// Before any key.
   void set_optimizer(const Optimizer& optimizer) {
-    optimizer_ = resolve(optimizer);
-    for (const auto& service : services_) service->server().set_optimizer(optimizer_);
+    optimizer_ = std::make_shared<const Optimizer>(resolve(optimizer));
   }
 
   /// A float32 key of zeros.
@@ -55,16 +54,13 @@ class StoreCluster : public test::Cluster {
                               ? Layout::table(shape[0], shape[1], size())
                               : Layout::dense(element_count(shape), size(),
                                               static_cast<int>(id) % size(), fragment_bytes() / 4);
-    keys_.push_back(
-        std::make_shared<KeyInfo>(KeyInfo{{name, DType::kFloat32, shape, table}, id, layout}));
-    for (int rank = 0; rank < size(); ++rank) {
-      KeyShard key_shard(keys_.back(), rank);
-      std::memset(key_shard.values.data, 0, key_shard.values.bytes());
-      key_shard.allocate_state(optimizer_);
-      if (optimizer_) key_shard.reset_state(*optimizer_);
-      services_[rank]->install(std::move(key_shard));
-    }
-    return *keys_.back();
+    return install({{name, DType::kFloat32, shape, table}, id, layout}, {});
+  }
+  const KeyInfo& add_unbounded(const Key& name, std::int64_t width, const RowLimits& limits) {
+    return install({{name, DType::kFloat32, {0, width}, true, true},
+                    keys_.size(),
+                    Layout::table(0, width, size())},
+                   limits);
   }
 
   [[nodiscard]] std::size_t fragment_bytes() const { return fragment_bytes_; }
@@ -85,6 +81,18 @@ class StoreCluster : public test::Cluster {
   Pending pull(int rank, const KeyInfo& key) { return submit(rank, whole(key, Verb::kPull, {})); }
 
  private:
+  const KeyInfo& install(KeyInfo info, const RowLimits& limits) {
+    keys_.push_back(std::make_shared<KeyInfo>(std::move(info)));
+    for (int rank = 0; rank < size(); ++rank) {
+      KeyShard key_shard(keys_.back(), rank);
+      std::memset(key_shard.values().row(0), 0, key_shard.values().view().bytes());
+      key_shard.reset_state(key_shard.set_optimizer(optimizer_));
+      if (key_shard.unbounded) key_shard.unbounded->set_limits(limits);
+      services_[rank]->install(std::move(key_shard));
+    }
+    return *keys_.back();
+  }
+
   void open_stores(StoreOptions options) {
     for (int rank = 0; rank < size(); ++rank) {
       const Channel channel = coordinator(rank).reserve_channel();
@@ -96,7 +104,7 @@ class StoreCluster : public test::Cluster {
   std::size_t fragment_bytes_;
   std::vector<std::shared_ptr<StoreService>> services_;
   std::vector<std::shared_ptr<const KeyInfo>> keys_;
-  std::optional<Optimizer> optimizer_;
+  OptimizerPointer optimizer_;
 };
 
 }  // namespace gradwire::store

@@ -39,11 +39,17 @@ void gw_store_destroy(gw_store* store);
 
 /// Makes a dense key with rank 0's value.
 gw_status gw_store_init(gw_store* store, gw_key key, const gw_tensor* value);
+/// As the rows of a table: any 64-bit id has one. As a limit: there is none.
+#define GW_UNBOUNDED INT64_MIN
 /// Builds a table on its shards. `init` is "zeros", "normal:STD" or "uniform:A".
 gw_status gw_store_init_rows(gw_store* store, gw_key key, int64_t rows, int64_t width,
                              int32_t dtype, const char* init, uint64_t seed);
+gw_status gw_store_set_row_limits(gw_store* store, gw_key key, int64_t admit_after,
+                                  int64_t evict_after_rounds, int64_t max_rows);
 /// For example {"type": "sgd", "lr": 0.1, "schedule": {"type": "cosine", "decay_steps": 100}}.
 gw_status gw_store_set_optimizer(gw_store* store, const char* json);
+/// Gives one key an optimizer of its own.
+gw_status gw_store_set_key_optimizer(gw_store* store, gw_key key, const char* json);
 gw_status gw_store_set_learning_rate(gw_store* store, double lr);
 gw_status gw_store_set_multipliers(gw_store* store, gw_key key, double lr, double weight_decay);
 /// The codec of dense pushes, such as "2bit:0.5" or "none".
@@ -94,6 +100,12 @@ gw_status gw_store_row_sparse_pull(gw_store* store, const gw_access* access,
                                    const gw_tensor* row_ids, gw_handle** handle);
 /// Describes those int64 ids, as gw_handle_output does their rows. Never blocks.
 gw_status gw_handle_row_ids(const gw_handle* handle, gw_tensor* ids);
+
+/// The rows that a table holds, and has admitted and evicted.
+gw_status gw_store_row_counts(gw_store* store, gw_key key, int64_t* held, int64_t* admitted,
+                              int64_t* evicted);
+/// Replaces `path` with a safetensors file of every key's values. One rank is enough.
+gw_status gw_store_export_values(gw_store* store, const char* path);
 
 /// The rate of the key's next update.
 gw_status gw_store_learning_rate(gw_store* store, gw_key key, double* lr);

@@ -37,7 +37,7 @@ class DenseKey:
         self._shown: _Shown | None = None
         self._placeholder: Tensor | None = None
 
-    def check(self, parameter: Tensor, shape: tuple[int, ...] | None = None) -> None:
+    def check(self, parameter: Tensor, shape: tuple[int | None, ...] | None = None) -> None:
         """Raises unless the key can hold `parameter`."""
         shape = tuple(self._stored.shape) if shape is None else shape
         if parameter.shape != shape:

@@ -26,11 +26,12 @@ class Push(NamedTuple):
 
 def start(kv: gw.KVStore, pushes: Sequence[Push]) -> list[gw.Handle[Any]]:
     """Starts all of them or none."""
-    if kv.native.optimizer() is None:
-        raise gw.StateError(
-            "the store has no optimizer, so gradients would replace the weights: call "
-            "kv.set_optimizer first"
-        )
+    for push in pushes:
+        if not kv.native.has_optimizer(push.key):
+            raise gw.StateError(
+                f"the store has no optimizer for {push.key!r}, so gradients would replace the "
+                "weights: call kv.set_optimizer first"
+            )
     return [handle_of(operation) for operation in kv.native.pushpull_async([*pushes], None)]
 
 

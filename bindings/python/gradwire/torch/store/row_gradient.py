@@ -11,6 +11,7 @@ from gradwire.handle import Handle
 from gradwire.store import Key
 from gradwire.torch.gradients import hooks
 from gradwire.torch.ops import operations, private
+from gradwire.torch.ops.tensors import result_of
 
 _T = TypeVar("_T")
 
@@ -19,7 +20,7 @@ _PATIENCE_SECONDS = 0.2
 
 
 class Rows(NamedTuple):
-    """Ids may repeat. The id -1 marks a row that takes no gradient."""
+    """Ids may repeat. Values beyond the last id belong to no row."""
 
     ids: Tensor
     values: Tensor
@@ -112,16 +113,15 @@ class RowGradient(hooks.Owner):
         return Rows(ids, values.to(self.dtype))
 
     def _joined(self, parts: Sequence[Rows], device: torch.device) -> Rows:
-        """A copy, without the rows that take no gradient."""
+        """A copy, with as many values as ids."""
         if not parts:
             return Rows(
                 torch.empty(0, dtype=torch.int64, device=device),
                 torch.empty(0, self._width, dtype=self.master_dtype, device=device),
             )
         ids = torch.cat([part.ids.to(device) for part in parts])
-        values = torch.cat([part.values.to(device, self.master_dtype) for part in parts])
-        kept = ids >= 0
-        return Rows(ids, values) if kept.all() else Rows(ids[kept], values[kept])
+        values = [part.values[: len(part.ids)].to(device, self.master_dtype) for part in parts]
+        return Rows(ids, torch.cat(values))
 
     def _exchange(self, device: torch.device) -> None:
         ids, values = self._joined(self._own, device)
@@ -129,20 +129,19 @@ class RowGradient(hooks.Owner):
         if self.is_shared:
             name = f"gradient of the table {self._key!r}"
             # The extra id says that this rank takes part, even with no rows.
-            marked = torch.cat([ids.new_full((1,), -1), ids])
+            marked = torch.cat([ids.new_zeros(1), ids])
             gathered = operations.allgather(gw.world, marked, f"{name} (ids)")
-            ids = self._wait(gathered)
-            ids = ids[ids >= 0]
-            values = operations.allgather(gw.world, values / self._kv.size, name).wait()
+            by_rank = torch.split(self._wait(gathered), gathered.received_splits())
+            ids = torch.cat([each[1:] for each in by_rank])
+            values = result_of(operations.allgather(gw.world, values / self._kv.size, name))
             ranks = [rank for rank, count in enumerate(gathered.received_splits()) if count]
             part = slice(ranks.index(gw.rank()), None, len(ranks))
         if self._average is not None:
             ids, values = self._joined([self._average, Rows(ids, values)], device)
-        if len(ids) == 0:  # an empty tensor has no maximum, and so no infinity norm
-            ids, values = ids.new_full((1,), -1), values.new_zeros(1, self._width)
         unique, positions = torch.unique(ids, return_inverse=True)
+        # An empty tensor has no maximum, and so no infinity norm.
+        sums = values.new_zeros(max(len(unique), 1), self._width)
         # Unlike index_add_, this adds in a fixed order on a GPU too, so all ranks get one norm.
-        sums = values.new_zeros(len(unique), self._width)
         sums.index_put_((positions,), values, accumulate=True)
         self._own, self._average, self._part = [], Rows(unique, sums), part
         self._is_averaged = True

@@ -1,7 +1,7 @@
 """One table of a store as a trainer sees it: it pulls rows, and pushes once a step."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ import gradwire as gw
 from gradwire.store import Key
 from gradwire.torch.gradients import steps
 from gradwire.torch.gradients.atomic import atomically
+from gradwire.torch.ops.tensors import result_on
 from gradwire.torch.store import pushes
 from gradwire.torch.store.anchor import Anchor
 from gradwire.torch.store.row_gradient import RowGradient, Rows
@@ -29,14 +30,17 @@ class _Prefetch:
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Anchor, ids: Tensor, rows: Tensor) -> Tensor:
-        ctx.anchor, ctx.ids = anchor, ids
+    def forward(ctx: Any, anchor: Anchor, ids: Tensor, rows: Tensor, frozen: int | None) -> Tensor:
+        ctx.anchor, ctx.ids, ctx.frozen = anchor, ids, frozen
         return rows.view_as(rows)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        ctx.anchor.rows.arriving.append(Rows(ctx.ids, gradients[0].detach()))
-        return torch.zeros_like(ctx.anchor), None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        rows = Rows(ctx.ids, gradients[0].detach())
+        if (frozen := ctx.frozen) is not None:
+            rows = Rows(*(torch.cat([each[:frozen], each[frozen + 1 :]]) for each in rows))
+        ctx.anchor.rows.arriving.append(rows)
+        return torch.zeros_like(ctx.anchor), None, None, None
 
 
 class Table:
@@ -59,20 +63,27 @@ class Table:
         kv.listen("load", self._after_load)
         kv.listen("join", self._refresh)
 
-    def lookup(self, ids: Tensor, frozen_id: int | None) -> tuple[Tensor, Tensor]:
-        """Returns the sorted, unique ids and their rows. `frozen_id`'s row gets no gradient."""
+    def claim_prefetch(self, ids: Tensor) -> gw.Handle[tuple[Tensor, Tensor]] | None:
+        """Each lookup starts here."""
         if self._is_out_of_step:
             raise gw.StateError(
                 f"a state_dict was loaded that goes with other rows than the table {self.key!r} "
                 "has. The rows are in the store's own checkpoint: call kv.load too. To load only "
                 "the other weights, leave the table's entries out and pass strict=False"
             )
-        unique, rows = self._pull(ids).wait()
+        for prefetch in self._prefetches:
+            if prefetch.handle is not None and torch.equal(prefetch.ids.to(ids.device), ids):
+                self._prefetches.remove(prefetch)
+                return prefetch.handle
+        return None
+
+    def attach(self, ids: Tensor, rows: Tensor, frozen: int | None) -> Tensor:
+        """Has the gradient of pulled rows, but for the one at `frozen`, go into the step's push."""
         if not (torch.is_grad_enabled() and self.anchor.requires_grad):
-            return unique, rows
+            return rows
         self._push_is_due = True
-        pushed = unique if frozen_id is None else unique.masked_fill(unique == frozen_id, -1)
-        return unique, _Lookup.apply(self.anchor, pushed, rows)
+        attached: Tensor = _Lookup.apply(self.anchor, ids, rows, frozen)
+        return attached
 
     def prefetch(self, ids: Tensor) -> None:
         prefetch = _Prefetch(ids.clone())
@@ -110,16 +121,8 @@ class Table:
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise gw.StateError(
             f"the rows of the table {self.key!r} are in a store, so its module cannot be copied or "
-            "pickled: save state_dict() and call kv.save, or build an nn.Embedding from "
-            f"kv.pull({self.key!r})"
+            "pickled: save state_dict() and call kv.save, or take a copy with to_module()"
         )
-
-    def _pull(self, ids: Tensor) -> gw.Handle[tuple[Tensor, Tensor]]:
-        for prefetch in self._prefetches:
-            if prefetch.handle is not None and torch.equal(prefetch.ids.to(ids.device), ids):
-                self._prefetches.remove(prefetch)
-                return prefetch.handle
-        return self.kv.row_sparse_pull_async(self.key, ids, self.priority)
 
     def _refresh(self) -> None:
         for prefetch in self._prefetches:
@@ -128,6 +131,26 @@ class Table:
     def _after_load(self) -> None:
         self._is_restored, self._is_out_of_step = True, False
         self._refresh()
+
+
+def pull_rows(lookups: Sequence[tuple[Table, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The sorted, unique ids and the rows of each lookup, in one call for each store."""
+    handles = dict(enumerate(table.claim_prefetch(ids) for table, ids in lookups))
+    missing: dict[gw.KVStore, list[int]] = {}
+    for index, (table, _) in enumerate(lookups):
+        if handles[index] is None:
+            missing.setdefault(table.kv, []).append(index)
+    for kv, indexes in missing.items():
+        due = [lookups[index] for index in indexes]
+        started = kv.row_sparse_pull_async(
+            [table.key for table, _ in due],
+            [ids for _, ids in due],
+            [table.priority for table, _ in due],
+        )
+        handles.update(zip(indexes, started, strict=True))
+    for (_, ids), handle in zip(lookups, handles.values(), strict=True):
+        assert handle is not None
+        yield result_on(ids.device, handle)
 
 
 def push_tables(tables: Sequence[Table], loss_scale: float = 1.0) -> None:

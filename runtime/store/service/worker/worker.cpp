@@ -1,4 +1,4 @@
-#include "runtime/store/service/worker.hpp"
+#include "runtime/store/service/worker/worker.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 
 #include "collectives/device/residual.hpp"
 #include "common/mix.hpp"
-#include "runtime/store/service/device_leg.hpp"
+#include "runtime/store/service/worker/device_leg.hpp"
 #include "runtime/timeline/timeline.hpp"
 
 namespace gradwire::store {
@@ -15,12 +15,26 @@ namespace {
 /// About what a shard spends on queueing a fragment, beside its payload.
 constexpr std::size_t kQueuedFragmentBytes = 320;
 
-std::exception_ptr error_for(const KeyInfo& key, Verb verb, Failure failure) {
+std::exception_ptr error_for(const KeyInfo& key, Verb verb, Failure failure, StoreMode mode) {
   if (failure.cause == Failure::kWorkerLost) {
     return std::make_exception_ptr(PeerError(fmt::format(
         "the store's key {} needs a push from rank {}, which has left without closing the store: a "
         "worker that runs out of data must call close or join",
         to_string(key.key), failure.rank)));
+  }
+  if (failure.cause == Failure::kRoundTooLarge) {
+    return std::make_exception_ptr(InvalidArgument(fmt::format(
+        "a round of the table {} was dropped, because its {} ids are more than {} allows: raise "
+        "that with set_row_limits, or push fewer at a time",
+        to_string(key.key), failure.rows,
+        mode == StoreMode::kSync ? "max_rows"
+                                 : fmt::format("rank {}'s share of max_rows", failure.rank))));
+  }
+  if (failure.cause == Failure::kOutOfMemory) {
+    return std::make_exception_ptr(OutOfMemory(fmt::format(
+        "rank {} has no memory for more than its {} rows of the table {}. They are kept and "
+        "trained, but new ids got none: save, and go on with more ranks or with max_rows",
+        failure.rank, failure.rows, to_string(key.key))));
   }
   if (verb == Verb::kPreview) {
     return std::make_exception_ptr(MismatchError(fmt::format(
@@ -47,8 +61,8 @@ std::optional<TensorView>& Worker::residual(std::size_t key) {
   return residual;
 }
 
-void Worker::submit(std::vector<Transfer> transfers, bool one_norm) {
-  const PushCall call = one_norm ? identify_call(transfers) : PushCall{};
+void Worker::submit(std::vector<Transfer> transfers) {
+  const PushCall call = identify_call(transfers);
   for (Transfer& transfer : transfers) {
     const Ticket ticket = next_ticket_++;
     Live& live = live_.emplace_hint(live_.end(), ticket, Live{std::move(transfer)})->second;
@@ -56,7 +70,12 @@ void Worker::submit(std::vector<Transfer> transfers, bool one_norm) {
     live.ticket = ticket;
     live.epoch = worker_state_.epoch;
     live.round = key.pushes += pushes(live.verb) ? 1 : 0;
-    live.call = call;
+    if (live.is_clipped) live.call = call;
+    if (host_.shape().hosts == 1) {
+      // These cost nothing to send, and a round can then start as a neighbour's push arrives.
+      std::ranges::stable_partition(live.plan.fragments,
+                                    [&](const Fragment& each) { return is_in_place(live, each); });
+    }
     live.submitted = host_.now();
     live.unsent = live.plan.fragments.size();
     live.unapplied =
@@ -120,35 +139,14 @@ void Worker::on_applied(Ticket ticket) {
 
 void Worker::on_failed(WireReader& reader) {
   Live& live = find(reader.number());
-  const Failure failure{reader.choice(Failure::kCallsDiffer),
-                        static_cast<int>(reader.signed_number())};
+  const Failure failure = Failure::read(reader);
   if (live.error) return;
   KeyState& key = keys_[live.key];
-  live.error = error_for(*key.info, live.verb, failure);
+  live.error = error_for(*key.info, live.verb, failure, mode_);
   if (live.verb == Verb::kPush && !key.error) {
     key.error = live.error;
     key.error_ticket = live.ticket;
   }
-}
-
-void Worker::on_reply(WireReader& reader) {
-  Live& live = find(reader.number());
-  WireReader::require(live.unanswered > 0);
-  const Fragment& fragment = live.plan.fragments[reader.number(live.plan.fragments.size() - 1)];
-  WireReader values(read_payload(reader));
-  const auto receive = [&](std::size_t offset, std::size_t count) {
-    const DType dtype = live.output.dtype;
-    convert(dtype, values.raw(count * size_of(dtype)).data(), dtype, address(live.output, offset),
-            count);
-  };
-  if (reads_number(live.verb)) {
-    receive(0, 1);
-  } else {
-    live.plan.for_each_run(*keys_[live.key].info, fragment, receive);
-  }
-  values.finish();
-  --live.unanswered;
-  on_progress(live);
 }
 
 bool Worker::step_device_legs() {
@@ -212,7 +210,7 @@ PushCall Worker::identify_call(const std::vector<Transfer>& transfers) const {
   PushCall call;
   std::map<std::size_t, std::uint64_t> rounds;
   for (const Transfer& transfer : transfers) {
-    if (!pushes(transfer.verb)) continue;
+    if (!transfer.is_clipped) continue;
     rounds[transfer.key] = keys_[transfer.key].pushes;
     call.pieces += keys_[transfer.key].info->layout.piece_count();
   }
@@ -256,64 +254,13 @@ void Worker::start_next(KeyState& key) {
 }
 
 void Worker::send_fragment(Live& live, std::size_t index) {
-  KeyState& key = keys_[live.key];
-  const KeyInfo& info = *key.info;
-  const Plan& plan = live.plan;
-  const Fragment& fragment = plan.fragments[index];
   if (index == 0) live.encoded = live.started = host_.now();
-  Request request{.verb = live.verb,
-                  .ticket = live.ticket,
-                  .fragment = index,
-                  .key = live.key,
-                  .piece = fragment.piece,
-                  .epoch = live.epoch,
-                  .priority = live.priority,
-                  .last = fragment.last,
-                  .keep_sum = live.keep_sum,
-                  .abstains = live.abstains,
-                  .sparse = plan.sparse,
-                  .first = fragment.first,
-                  .count = fragment.count,
-                  .kind = live.kind,
-                  .call = live.call};
-  if (plan.sparse) {
-    const auto rows = std::span(plan.rows).subspan(fragment.first, fragment.count);
-    request.rows.assign(rows.begin(), rows.end());
-  }
-
-  const std::size_t element_bytes = size_of(info.dtype);
-  const bool encodes = live.compression.enabled() && fragment.count > 0;
-  const bool carries_values = writes(live.verb) && live.kind != PushKind::kStaged;
-  ConstBytes block;
-  std::size_t bytes = 0;
-  if (encodes) {
-    request.compression = live.compression;
-    const auto from_device = live.device ? live.device->block(fragment.first) : std::nullopt;
-    block = from_device ? *from_device : encode(live, fragment);
-    host_.stats().bytes_before_compression += fragment.count * element_bytes;
-    host_.stats().bytes_after_compression += block.size();
-    bytes = block.size();
-  } else if (carries_values) {
-    plan.for_each_run(info, fragment,
-                      [&](std::size_t, std::size_t count) { bytes += count * element_bytes; });
-  }
-
-  WireWriter& writer =
-      outbox_.fragment_to(info.layout.piece(fragment.piece).shard, bytes + 3 * request.rows.size());
-  write_request(writer, request);
-  if (writes(live.verb)) begin_payload(writer, bytes);
-  if (encodes) {
-    writer.raw(block);
-  } else if (carries_values) {
-    plan.for_each_run(info, fragment, [&](std::size_t offset, std::size_t count) {
-      writer.raw({address(live.input, offset), count * element_bytes});
-    });
-  }
-
+  write_fragment(live, index);
   if (--live.unsent == 0) {
+    KeyState& key = keys_[live.key];
     live.sent = host_.now();
     live.encoder.reset();
-    live.input = {};
+    if (live.verb != Verb::kPushPull) live.input = {};  // this rank's shard may read it in place
     unsent_.erase(live.ticket);
     key.unsent.pop_front();
     key.sending = false;
@@ -322,33 +269,10 @@ void Worker::send_fragment(Live& live, std::size_t index) {
   on_progress(live);
 }
 
-ConstBytes Worker::encode(Live& live, const Fragment& fragment) {
-  const Timeline* timeline = host_.timeline();
-  const TimePoint begin = timeline != nullptr ? timeline->now() : TimePoint{};
-  const bool first = !live.encoder;
-  // Not before now: until the key's previous push was sent, the residual was still changing.
-  if (first) {
-    Gradient gradient{address(live.input), live.input.dtype, live.input.count()};
-    if (live.compression.keeps_residual()) {
-      std::optional<TensorView>& kept = keys_[live.key].residual;
-      gradient.residual = gpu::feedback_for(live.input, kept, kept, host_.gpu());
-    }
-    live.codec = make_codec(live.compression);
-    live.encoder = live.codec->start(gradient);
-  }
-  block_.resize(std::max(block_.size(), live.codec->max_block_bytes(fragment.count, 1)));
-  const std::size_t bytes = live.encoder->encode(fragment.first, fragment.count, block_);
-  if (timeline != nullptr) {
-    const Duration spent = timeline->now() - begin;
-    live.encoding += spent;
-    if (first) live.encoded = (live.started = begin) + spent;
-  }
-  return std::span(block_).first(bytes);
-}
-
 void Worker::on_progress(Live& live) {
   live.last_progress = host_.now();
-  if (live.unsent > 0 || live.unanswered > 0 || going_up_.contains(live.ticket)) return;
+  if (live.unsent > 0 || live.unanswered > 0 || live.lent > 0 || going_up_.contains(live.ticket))
+    return;
   if (live.device && reads(live.verb) && live.unapplied == 0 && !has_failed(live) &&
       !live.device->carry_up(live)) {
     going_up_.insert(live.ticket);

@@ -2,7 +2,6 @@
 // thread does the planning, so sorting a large batch of ids never holds up the coordinator.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -12,15 +11,8 @@
 
 namespace gradwire::store {
 
-/// The elements of a row that lie in a piece, whose ends may cut a dense key's rows.
-struct RowSpan {
-  RowSpan(const Piece& piece, std::size_t width, std::size_t row)
-      : first(std::max(row * width, piece.first)),
-        count(std::max(std::min((row + 1) * width, piece.first + piece.count), first) - first) {}
-
-  std::size_t first;
-  std::size_t count;
-};
+/// About what one row's id takes in a message.
+inline std::size_t id_bytes(const KeyInfo& key) { return key.unbounded ? 8 : 3; }
 
 struct Fragment {
   std::size_t piece = 0;
@@ -35,7 +27,7 @@ struct Plan {
   bool sparse = false;
   std::vector<Fragment> fragments{};
   /// A row as its piece counts rows, and its position in the caller's tensor.
-  std::vector<std::size_t> rows{};
+  std::vector<std::int64_t> rows{};
   std::vector<std::size_t> positions{};
 
   /// Calls visit(offset, count) for each run of the caller's elements that `fragment` carries.
@@ -46,8 +38,8 @@ struct Plan {
     const std::size_t width = key.row_width();
     if (sparse) {
       for (std::size_t i = fragment.first; i < fragment.first + fragment.count; ++i) {
-        const RowSpan span(piece, width, rows[i]);
-        visit(positions[i] * width + span.first - rows[i] * width, span.count);
+        const RowSpan span(key, piece, width, rows[i]);
+        visit(positions[i] * width + span.skipped, span.count);
       }
       return;
     }
@@ -65,5 +57,9 @@ Plan plan_whole(const KeyInfo& key, std::size_t fragment_bytes);
 /// hold none of them, whose rounds would otherwise wait for it.
 Plan plan_rows(const KeyInfo& key, std::span<const std::int64_t> ids, bool every_piece,
                std::size_t fragment_bytes);
+
+/// Covers the ids of an unbounded table whose shards hold so many `rows`. It reads each shard from
+/// its last index down, and so misses no row that an eviction moves meanwhile.
+Plan plan_ids(std::span<const std::size_t> rows, std::size_t fragment_bytes);
 
 }  // namespace gradwire::store

@@ -4,9 +4,11 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <utility>
+#include <vector>
 
-#include "runtime/store/service/worker.hpp"
+#include "runtime/store/service/worker/worker.hpp"
 
 namespace gradwire::store {
 
@@ -29,7 +31,16 @@ std::pair<TensorView, Transfer> row_pull_transfer(const KeyInfo& key, const Tens
                                                   const AccessOptions& options,
                                                   std::size_t fragment_bytes);
 
-/// For a verb that reads a number. Its result is a float64 scalar.
+/// For a verb that reads numbers. Its result has a row of two float64 for each piece that is
+/// asked: all for kRowCounts, and otherwise the first.
 Transfer number_transfer(const KeyInfo& key, Verb verb);
+
+/// Reads the ids of an unbounded table whose shards hold so many `rows`, in any order. If other
+/// workers change the table meanwhile, some may repeat.
+Transfer ids_transfer(const KeyInfo& key, std::span<const std::size_t> rows,
+                      std::size_t fragment_bytes);
+
+/// Checks that they are integers, and in the key's range.
+std::vector<std::int64_t> read_ids(const KeyInfo& key, const TensorView& row_ids);
 
 }  // namespace gradwire::store

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/store/service/protocol.hpp"
+#include "runtime/store/service/wire/protocol.hpp"
 
 namespace gradwire::store {
 

@@ -1,4 +1,4 @@
-#include "runtime/store/service/norm.hpp"
+#include "runtime/store/service/server/norm.hpp"
 
 #include <algorithm>
 #include <bit>

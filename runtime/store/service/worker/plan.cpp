@@ -1,5 +1,6 @@
-#include "runtime/store/service/plan.hpp"
+#include "runtime/store/service/worker/plan.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "common/memory.hpp"
@@ -8,9 +9,8 @@ namespace gradwire::store {
 namespace {
 
 std::size_t rows_per_fragment(const KeyInfo& key, std::size_t fragment_bytes) {
-  constexpr std::size_t kIdBytes = 3;
-  return std::max<std::size_t>(fragment_bytes / (key.row_width() * size_of(key.dtype) + kIdBytes),
-                               1);
+  return std::max<std::size_t>(
+      fragment_bytes / (key.row_width() * size_of(key.dtype) + id_bytes(key)), 1);
 }
 
 /// Cuts each piece's range into fragments of `step`, and takes the pieces in turn, so that every
@@ -31,18 +31,20 @@ std::vector<Fragment> interleave(std::vector<Fragment> ranges, std::size_t step,
 }
 
 /// Groups the rows by shard, and returns each shard's range of them.
-std::vector<Fragment> group_table_rows(std::size_t ranks, std::span<const std::int64_t> ids,
+std::vector<Fragment> group_table_rows(const KeyInfo& key, std::span<const std::int64_t> ids,
                                        Plan& plan) {
+  const std::size_t ranks = key.layout.ranks();
   std::vector<Fragment> ranges(ranks);
-  for (const std::int64_t id : ids) ++ranges[id % ranks].count;
+  for (const std::int64_t id : ids) ++ranges[shard_of(key, id)].count;
   std::size_t first = 0;
   for (std::size_t shard = 0; shard < ranks; ++shard) {
     first += std::exchange(ranges[shard], {.piece = shard, .first = first}).count;
   }
   for (std::size_t position = 0; position < ids.size(); ++position) {
-    Fragment& range = ranges[ids[position] % ranks];
+    Fragment& range = ranges[shard_of(key, ids[position])];
     const std::size_t entry = range.first + range.count++;
-    plan.rows[entry] = ids[position] / ranks;
+    plan.rows[entry] =
+        key.unbounded ? ids[position] : ids[position] / static_cast<std::int64_t>(ranks);
     plan.positions[entry] = position;
   }
   return ranges;
@@ -53,7 +55,7 @@ std::vector<Fragment> group_dense_rows(const KeyInfo& key, std::span<const std::
   std::copy(ids.begin(), ids.end(), plan.rows.begin());
   std::iota(plan.positions.begin(), plan.positions.end(), 0);
   const auto entries_below = [&](std::size_t row) -> std::size_t {
-    return std::lower_bound(plan.rows.begin(), plan.rows.end(), row) - plan.rows.begin();
+    return std::ranges::lower_bound(plan.rows, static_cast<std::int64_t>(row)) - plan.rows.begin();
   };
   std::vector<Fragment> ranges;
   for (std::size_t index = 0; index < key.layout.piece_count(); ++index) {
@@ -88,9 +90,18 @@ Plan plan_rows(const KeyInfo& key, std::span<const std::int64_t> ids, bool every
   Plan plan{.sparse = true};
   plan.rows.resize(ids.size());
   plan.positions.resize(ids.size());
-  plan.fragments = interleave(key.table ? group_table_rows(key.layout.ranks(), ids, plan)
-                                        : group_dense_rows(key, ids, plan),
-                              rows_per_fragment(key, fragment_bytes), every_piece);
+  plan.fragments =
+      interleave(key.table ? group_table_rows(key, ids, plan) : group_dense_rows(key, ids, plan),
+                 rows_per_fragment(key, fragment_bytes), every_piece);
+  return plan;
+}
+
+Plan plan_ids(std::span<const std::size_t> rows, std::size_t fragment_bytes) {
+  std::vector<Fragment> ranges;
+  for (const std::size_t count : rows) ranges.push_back({.piece = ranges.size(), .count = count});
+  Plan plan{.fragments = interleave(std::move(ranges),
+                                    divide_up(fragment_bytes, sizeof(std::int64_t)), false)};
+  std::ranges::reverse(plan.fragments);
   return plan;
 }
 

@@ -1,9 +1,10 @@
-#include "runtime/store/service/access.hpp"
+#include "runtime/store/service/worker/access.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <climits>
+#include <numeric>
 
 #include "collectives/reduce/reduce.hpp"
 
@@ -73,29 +74,6 @@ std::vector<std::int64_t> widen(const TensorView& ids) {
   return {values.begin(), values.end()};
 }
 
-std::vector<std::int64_t> read_ids(const KeyInfo& key, const TensorView& row_ids) {
-  if (key.shape.size() < 2) {
-    refuse(key.key, fmt::format("a row-sparse call needs two dimensions or more, but it is {}",
-                                describe(key)));
-  }
-  validate(row_ids);
-  if (row_ids.count() == 0) return {};
-  if (is_floating(row_ids.dtype) || row_ids.dtype == DType::kBool) {
-    refuse(key.key, fmt::format("row ids must be integers, not {}", to_string(row_ids.dtype)));
-  }
-  const TensorView packed = contiguous(row_ids);
-  std::vector<std::int64_t> ids = packed.dtype == DType::kInt64   ? widen<std::int64_t>(packed)
-                                  : packed.dtype == DType::kInt32 ? widen<std::int32_t>(packed)
-                                  : packed.dtype == DType::kInt16 ? widen<std::int16_t>(packed)
-                                  : packed.dtype == DType::kInt8  ? widen<std::int8_t>(packed)
-                                                                  : widen<std::uint8_t>(packed);
-  for (const std::int64_t id : ids) {
-    if (id >= 0 && id < key.shape[0]) continue;
-    refuse(key.key, fmt::format("the row id {} is out of range for its {} rows", id, key.shape[0]));
-  }
-  return ids;
-}
-
 /// Sorts `ids`, and returns the rows in their order. It sums repeats, except those of a half type:
 /// the shard sums these in float32.
 TensorView sort_rows(const KeyInfo& key, std::vector<std::int64_t>& ids, const TensorView& rows) {
@@ -125,6 +103,30 @@ TensorView sort_rows(const KeyInfo& key, std::vector<std::int64_t>& ids, const T
 
 }  // namespace
 
+std::vector<std::int64_t> read_ids(const KeyInfo& key, const TensorView& row_ids) {
+  if (key.shape.size() < 2) {
+    refuse(key.key, fmt::format("a row-sparse call needs two dimensions or more, but it is {}",
+                                describe(key)));
+  }
+  validate(row_ids);
+  if (row_ids.count() == 0) return {};
+  if (is_floating(row_ids.dtype) || row_ids.dtype == DType::kBool) {
+    refuse(key.key, fmt::format("row ids must be integers, not {}", to_string(row_ids.dtype)));
+  }
+  const TensorView packed = contiguous(row_ids);
+  std::vector<std::int64_t> ids = packed.dtype == DType::kInt64   ? widen<std::int64_t>(packed)
+                                  : packed.dtype == DType::kInt32 ? widen<std::int32_t>(packed)
+                                  : packed.dtype == DType::kInt16 ? widen<std::int16_t>(packed)
+                                  : packed.dtype == DType::kInt8  ? widen<std::int8_t>(packed)
+                                                                  : widen<std::uint8_t>(packed);
+  if (key.unbounded) return ids;
+  for (const std::int64_t id : ids) {
+    if (id >= 0 && id < key.shape[0]) continue;
+    refuse(key.key, fmt::format("the row id {} is out of range for its {} rows", id, key.shape[0]));
+  }
+  return ids;
+}
+
 void require_compressible(const KeyInfo& key) {
   if (key.table)
     refuse(key.key, "compression applies to dense pushes, and a table's are row-sparse");
@@ -137,6 +139,11 @@ void require_compressible(const KeyInfo& key) {
 Transfer whole_transfer(const KeyInfo& key, Verb verb, std::optional<TensorView> input,
                         const AccessOptions& options, std::size_t fragment_bytes) {
   Transfer transfer{.key = key.id, .verb = verb, .priority = options.priority};
+  if (key.unbounded) {
+    refuse(key.key, fmt::format("a table with no fixed size has no whole to {}: use the row-sparse "
+                                "calls, with row_ids for all that it holds, or export_values",
+                                noun(verb)));
+  }
   if (sums(verb)) transfer.kind = options.kind;
   transfer.keep_sum = options.keep_sum && pushes(verb) && !key.table;
   const bool is_term = transfer.kind == PushKind::kTerm;
@@ -214,8 +221,19 @@ std::pair<TensorView, Transfer> row_pull_transfer(const KeyInfo& key, const Tens
 
 Transfer number_transfer(const KeyInfo& key, Verb verb) {
   Transfer transfer{.key = key.id, .verb = verb, .priority = INT_MAX};
-  transfer.plan.fragments.emplace_back();
-  transfer.completion->result = transfer.output = allocate(DType::kFloat64, {});
+  const std::size_t pieces = verb == Verb::kRowCounts ? key.layout.piece_count() : 1;
+  for (std::size_t piece = 0; piece < pieces; ++piece) transfer.plan.fragments.push_back({piece});
+  transfer.completion->result = transfer.output =
+      allocate(DType::kFloat64, {static_cast<std::int64_t>(pieces), 2});
+  return transfer;
+}
+
+Transfer ids_transfer(const KeyInfo& key, std::span<const std::size_t> rows,
+                      std::size_t fragment_bytes) {
+  Transfer transfer{.key = key.id, .verb = Verb::kIds, .plan = plan_ids(rows, fragment_bytes)};
+  transfer.completion->result = transfer.output =
+      allocate(DType::kInt64, {std::accumulate(rows.begin(), rows.end(), std::int64_t{0})});
+  transfer.completion->result.shape = {0};  // it grows as they come
   return transfer;
 }
 

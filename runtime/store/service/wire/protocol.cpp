@@ -1,11 +1,10 @@
-#include "runtime/store/service/protocol.hpp"
+#include "runtime/store/service/wire/protocol.hpp"
 
-#include <array>
+#include <cstring>
 
 namespace gradwire::store {
 namespace {
 
-constexpr std::size_t kPayloadAlignment = 8;
 constexpr std::uint64_t kMaxIndex = std::uint64_t{1} << 56;
 
 }  // namespace
@@ -19,11 +18,15 @@ void write_request(WireWriter& writer, const Request& request) {
   }
   writer.signed_number(request.priority);
   writer.number((request.last ? 1 : 0) | (request.sparse ? 2 : 0) | (request.keep_sum ? 4 : 0) |
-                (request.abstains ? 8 : 0));
-  if (request.sparse) {
+                (request.abstains ? 8 : 0) | (request.raw_ids ? 16 : 0) |
+                (request.in_place ? 32 : 0));
+  if (request.sparse && request.raw_ids) {
     writer.number(request.rows.size());
-    std::size_t previous = 0;
-    for (const std::size_t row : request.rows) writer.number(row - std::exchange(previous, row));
+    writer.raw(std::as_bytes(std::span(request.rows)));
+  } else if (request.sparse) {
+    writer.number(request.rows.size());
+    std::int64_t previous = 0;
+    for (const std::int64_t row : request.rows) writer.number(row - std::exchange(previous, row));
   } else {
     writer.number(request.first);
     writer.number(request.count);
@@ -45,15 +48,22 @@ Request read_request(WireReader& reader) {
   request.piece = reader.number();
   request.epoch = reader.number();
   request.priority = static_cast<int>(reader.signed_number());
-  const std::uint64_t flags = reader.number(15);
+  const std::uint64_t flags = reader.number(63);
   request.last = (flags & 1) != 0;
   request.sparse = (flags & 2) != 0;
   request.keep_sum = (flags & 4) != 0;
   request.abstains = (flags & 8) != 0;
-  if (request.sparse) {
-    request.rows.resize(reader.length());
-    std::size_t previous = 0;
-    for (std::size_t& row : request.rows) row = previous += reader.number(kMaxIndex - previous);
+  request.raw_ids = (flags & 16) != 0;
+  request.in_place = (flags & 32) != 0;
+  if (request.sparse) request.rows.resize(reader.length());
+  if (request.sparse && request.raw_ids) {
+    const ConstBytes ids = reader.raw(request.rows.size() * sizeof(std::int64_t));
+    if (!ids.empty()) std::memcpy(request.rows.data(), ids.data(), ids.size());
+  } else if (request.sparse) {
+    std::uint64_t previous = 0;
+    for (std::int64_t& row : request.rows) {
+      row = static_cast<std::int64_t>(previous += reader.number(kMaxIndex - previous));
+    }
   } else {
     request.first = reader.number(kMaxIndex);
     request.count = reader.number(kMaxIndex);
@@ -65,25 +75,30 @@ Request read_request(WireReader& reader) {
     request.call.id = reader.number();
     request.call.pieces = reader.number();
   }
-  if (writes(request.verb)) request.payload = read_payload(reader);
   return request;
 }
 
-void begin_payload(WireWriter& writer, std::size_t bytes) {
-  constexpr std::array<std::byte, kPayloadAlignment> kZeros{};
-  writer.number(bytes);
-  const std::size_t end = writer.bytes().size() + 1;
-  const std::size_t padding = round_up(end, kPayloadAlignment) - end;
-  writer.number(padding);
-  writer.raw(std::span(kZeros).first(padding));
+void write_reply(WireWriter& writer, const Request& request) {
+  writer.choice(Record::kReply);
+  writer.number(request.ticket);
+  writer.number(request.fragment);
 }
 
-ConstBytes read_payload(WireReader& reader) {
-  const std::size_t bytes = reader.length();
-  reader.raw(reader.number(kPayloadAlignment - 1));
-  const ConstBytes payload = reader.raw(bytes);
-  WireReader::require(reinterpret_cast<std::uintptr_t>(payload.data()) % kPayloadAlignment == 0);
-  return payload;
+std::size_t Request::elements(const KeyInfo& info, const Piece& where) const {
+  if (sparse && info.table) return rows.size() * info.row_width();
+  std::size_t sum = 0;
+  for_each_run(info, where, [&](std::size_t, std::size_t length) { sum += length; });
+  return sum;
+}
+
+void Failure::write(WireWriter& writer) const {
+  writer.choice(cause);
+  writer.signed_number(rank);
+  writer.number(rows);
+}
+
+Failure Failure::read(WireReader& reader) {
+  return {reader.choice(kOutOfMemory), static_cast<int>(reader.signed_number()), reader.number()};
 }
 
 }  // namespace gradwire::store

@@ -2,7 +2,7 @@
 // None of them changes what a pull sees.
 #include <algorithm>
 
-#include "runtime/store/service/server.hpp"
+#include "runtime/store/service/server/server.hpp"
 
 namespace gradwire::store {
 
@@ -29,19 +29,18 @@ void Server::apply_overwrites(ServedPiece& piece) {
   for (const auto& [worker, overwrite] : piece.overwrites) {
     const KeyShard& key_shard = piece.key->key_shard;
     const DType dtype = key_shard.info->dtype;
-    convert(dtype, overwrite.values->data(), key_shard.values.dtype,
-            address(key_shard.values, overwrite.offset), overwrite.values->size() / size_of(dtype));
+    convert(dtype, overwrite.values->data(), key_shard.values().dtype(),
+            key_shard.values().element(overwrite.offset),
+            overwrite.values->size() / size_of(dtype));
   }
   piece.overwrites.clear();
 }
 
-SharedBytes Server::claim_staged(ServedPiece& piece, int worker, Request& request) {
+void Server::claim_staged(ServedPiece& piece, int worker, Request& request) {
   const auto found = piece.staged.find(worker);
   WireReader::require(found != piece.staged.end());
-  SharedBytes gradient = found->second;
+  set_payload(request, found->second);
   if (pushes(request.verb)) piece.staged.erase(found);
-  request.payload = *gradient;
-  return gradient;
 }
 
 SharedBytes Server::as_reply(const ServedPiece& piece, const RoundSum& sum) {
@@ -49,7 +48,7 @@ SharedBytes Server::as_reply(const ServedPiece& piece, const RoundSum& sum) {
   const DType dtype = key_shard.info->dtype;
   const auto values = std::make_shared<std::vector<std::byte>>(piece.where.count * size_of(dtype));
   for (const Run& run : sum.runs) {
-    convert(key_shard.values.dtype, run.gradient, dtype,
+    convert(key_shard.values().dtype(), run.gradient, dtype,
             values->data() + (run.offset - piece.where.offset) * size_of(dtype), run.count);
   }
   return values;

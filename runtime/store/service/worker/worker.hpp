@@ -13,9 +13,10 @@
 #include <vector>
 
 #include "compression/codec.hpp"
-#include "runtime/store/service/plan.hpp"
-#include "runtime/store/service/protocol.hpp"
-#include "runtime/store/service/roster.hpp"
+#include "runtime/store/service/wire/payloads.hpp"
+#include "runtime/store/service/wire/protocol.hpp"
+#include "runtime/store/service/wire/roster.hpp"
+#include "runtime/store/service/worker/plan.hpp"
 
 namespace gradwire::store {
 
@@ -38,6 +39,8 @@ struct Transfer {
   PushKind kind = PushKind::kTerm;
   bool keep_sum = false;
   bool abstains = false;
+  /// Whether it is a push under clip_norm. Those of one call share their norm.
+  bool is_clipped = false;
   Compression compression{};
   std::shared_ptr<Completion> completion = std::make_shared<Completion>();
   /// Set if the input, which may then have strides, or the result is on a GPU.
@@ -46,7 +49,8 @@ struct Transfer {
 
 class Worker {
  public:
-  Worker(ServiceHost& host, Outbox& outbox) : host_(host), outbox_(outbox) {}
+  Worker(ServiceHost& host, Outbox& outbox, Payloads& payloads, StoreMode mode)
+      : host_(host), outbox_(outbox), payloads_(payloads), mode_(mode) {}
 
   /// Adds the key with the next id.
   void add_key(std::shared_ptr<const KeyInfo> info) { keys_.push_back({std::move(info)}); }
@@ -54,8 +58,8 @@ class Worker {
   /// Brings it to the host first.
   std::optional<TensorView>& residual(std::size_t key);
 
-  /// With `one_norm`, the pushes among `transfers` are one call for clip_norm.
-  void submit(std::vector<Transfer> transfers, bool one_norm);
+  /// The accesses of one call.
+  void submit(std::vector<Transfer> transfers);
 
   /// Starts a new epoch.
   void join();
@@ -76,7 +80,9 @@ class Worker {
 
   void on_applied(Ticket ticket);
   void on_failed(WireReader& reader);
-  void on_reply(WireReader& reader);
+  void on_reply(int shard, WireReader& reader);
+  /// Points an in-place request of this worker at the caller's tensors.
+  void lend_tensors(Request& request);
   /// Announces changes of worker state that are due, and returns whether it ended a settle.
   bool step();
   void fail(const std::exception_ptr& error);
@@ -111,6 +117,8 @@ class Worker {
     std::size_t unsent = 0;
     std::size_t unapplied = 0;
     std::size_t unanswered = 0;
+    /// Those of them for which this rank's shard has the caller's tensors.
+    std::size_t lent = 0;
     /// What it takes of kRunAheadBytes.
     std::size_t charge = 0;
     std::unique_ptr<Codec> codec{};
@@ -137,6 +145,8 @@ class Worker {
   [[nodiscard]] PushCall identify_call(const std::vector<Transfer>& transfers) const;
   void start_next(KeyState& key);
   void send_fragment(Live& live, std::size_t index);
+  void write_fragment(Live& live, std::size_t index);
+  [[nodiscard]] bool is_in_place(const Live& live, const Fragment& fragment) const;
   ConstBytes encode(Live& live, const Fragment& fragment);
   void on_progress(Live& live);
   void trace(const Live& live) const;
@@ -149,6 +159,8 @@ class Worker {
 
   ServiceHost& host_;
   Outbox& outbox_;
+  Payloads& payloads_;
+  StoreMode mode_;
   std::deque<KeyState> keys_;
   /// Until the shards have finished with it, which may be long after its operation has ended.
   std::map<Ticket, Live> live_;

@@ -1,10 +1,10 @@
-#include "runtime/store/service/device_leg.hpp"
+#include "runtime/store/service/worker/device_leg.hpp"
 
 #include <algorithm>
 #include <utility>
 
 #include "collectives/device/residual.hpp"
-#include "runtime/store/service/worker.hpp"
+#include "runtime/store/service/worker/worker.hpp"
 
 namespace gradwire::store {
 namespace {

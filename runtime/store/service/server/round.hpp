@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "runtime/store/model/key.hpp"
-#include "runtime/store/service/protocol.hpp"
+#include "runtime/store/model/update.hpp"
+#include "runtime/store/service/wire/protocol.hpp"
 
 namespace gradwire::store {
 
@@ -13,6 +14,8 @@ namespace gradwire::store {
 struct RoundSum {
   std::vector<Run> runs{};
   Memory buffer{};
+  /// In an unbounded table, the id of each run, ascending. The offsets are then still to be found.
+  std::vector<std::int64_t> ids{};
 };
 
 /// The sum is in the key's master type. With `may_borrow`, runs may point into the payloads.

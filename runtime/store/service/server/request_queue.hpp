@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/store/service/protocol.hpp"
+#include "runtime/store/service/wire/protocol.hpp"
 
 namespace gradwire::store {
 
@@ -18,24 +18,27 @@ inline SharedBytes share_copy(ConstBytes bytes) {
   return std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
 }
 
+inline void set_payload(Request& request, SharedBytes bytes) {
+  request.payload = *bytes;
+  request.keeper = std::move(bytes);
+}
+
 class RequestQueue {
  public:
-  /// Unless `storage` holds it, the payload stays where it is, until keep_last.
-  void append(Request request, SharedBytes storage = {}) {
+  /// A payload with no keeper stays in its message, until keep_last.
+  void append(Request request) {
     if (pushes(request.verb) && request.last) ++whole_pushes_;
-    entries_.push_back({std::move(request), std::move(storage)});
+    entries_.push_back(std::move(request));
   }
   /// Copies the last request's payload out of its message. One that was applied at once needs none.
   void keep_last() {
-    Entry& entry = entries_.back();
-    ConstBytes& payload = entry.request.payload;
-    if (entry.storage || payload.empty()) return;
-    entry.storage = share_copy(payload);
-    payload = *entry.storage;
+    Request& request = entries_.back();
+    if (!request.keeper && !request.payload.empty())
+      set_payload(request, share_copy(request.payload));
   }
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
-  [[nodiscard]] const Request& head() const { return entries_.front().request; }
+  [[nodiscard]] const Request& head() const { return entries_.front(); }
   /// Whether a push is first, with all its fragments.
   [[nodiscard]] bool has_push() const { return pushes(head().verb) && whole_pushes_ > 0; }
 
@@ -43,28 +46,26 @@ class RequestQueue {
   [[nodiscard]] bool has_preview() const { return head().verb == Verb::kPreview && !previewed_; }
   /// Makes the preview a read of `sum`.
   void answer_preview(SharedBytes sum) {
-    Entry& entry = entries_.front();
-    entry.request.payload = *sum;
-    entry.storage = std::move(sum);
+    set_payload(entries_.front(), std::move(sum));
     previewed_ = true;
   }
 
   /// Lists the fragments of the push or preview that is first.
   void list_push(std::vector<const Request*>& fragments) const {
-    for (const Entry& entry : entries_) {
-      fragments.push_back(&entry.request);
-      if (entry.request.last) return;
+    for (const Request& request : entries_) {
+      fragments.push_back(&request);
+      if (request.last) return;
     }
   }
   /// Of a pushpull, the pull remains.
   void pop_push() {
     --whole_pushes_;
     while (!head().last) entries_.pop_front();
-    Entry& entry = entries_.front();
-    if (entry.request.verb != Verb::kPushPull) return entries_.pop_front();
-    entry.request.verb = Verb::kPull;
-    entry.request.payload = {};
-    entry.storage.reset();
+    Request& request = entries_.front();
+    if (request.verb != Verb::kPushPull) return entries_.pop_front();
+    request.verb = Verb::kPull;
+    request.payload = {};
+    request.keeper.reset();
   }
 
   /// Whether a read is first, and its reply has not been queued.
@@ -78,12 +79,7 @@ class RequestQueue {
   }
 
  private:
-  struct Entry {
-    Request request;
-    SharedBytes storage{};
-  };
-
-  std::list<Entry> entries_;
+  std::list<Request> entries_;
   std::size_t whole_pushes_ = 0;
   bool replying_ = false;
   bool previewed_ = false;

@@ -8,13 +8,16 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string_view>
 #include <vector>
 
+#include "collectives/reduce/copy.hpp"
 #include "common/wire.hpp"
 #include "gradwire/compression.hpp"
 #include "gradwire/store.hpp"
 #include "runtime/outbox.hpp"
+#include "runtime/store/model/key.hpp"
 
 namespace gradwire::store {
 
@@ -26,6 +29,7 @@ enum class Record : std::uint8_t {
   kWorkerState,  // worker to all: a WorkerState
   kSquares,      // shard to a push call's tallier: one piece's share of the norm
   kNorm,         // and back
+  kOccupancy,    // shard to shard: a key, and how full its part is
   kAllgather,    // a rank's word in a collective call
   kInquiry,      // worker to all: what holds up my requests?
   kAnswer,
@@ -38,6 +42,8 @@ enum class Verb : std::uint8_t {
   kRate,       // reads the learning rate
   kSum,        // reads the last round's summed gradient
   kWaiting,    // counts the pushes that the next round has so far
+  kRowCounts,  // reads how many rows a table's part holds, and has evicted
+  kIds,        // reads the ids of an unbounded table's rows, by their indexes on the shard
   kStage,      // leaves a gradient on the shard, for a later push
   kPreview,    // brings a gradient, and reads the sum that the next round would have
   kOverwrite,  // replaces the value that the next update starts from
@@ -45,9 +51,9 @@ enum class Verb : std::uint8_t {
 };
 
 constexpr std::string_view noun(Verb verb) {
-  constexpr std::array<std::string_view, 10> kNouns{
-      "push",           "pushpull", "pull",    "learning_rate", "pull_sum",
-      "pushes_waiting", "stage",    "preview", "overwrite",     "init"};
+  constexpr std::array<std::string_view, 12> kNouns{
+      "push",       "pushpull", "pull",  "learning_rate", "pull_sum",  "pushes_waiting",
+      "row_counts", "row_ids",  "stage", "preview",       "overwrite", "init"};
   return kNouns[static_cast<std::size_t>(verb)];
 }
 
@@ -60,8 +66,10 @@ constexpr bool deposits(Verb verb) {
 }
 constexpr bool writes(Verb verb) { return sums(verb) || deposits(verb); }
 constexpr bool reads(Verb verb) { return verb != Verb::kPush && !deposits(verb); }
-/// Whether the reply is one float64, from the key's first piece.
-constexpr bool reads_number(Verb verb) { return verb == Verb::kRate || verb == Verb::kWaiting; }
+/// Whether a piece's reply is two float64.
+constexpr bool reads_numbers(Verb verb) {
+  return verb == Verb::kRate || verb == Verb::kWaiting || verb == Verb::kRowCounts;
+}
 
 /// Numbers a worker's accesses to keys, in the order made.
 using Ticket = std::uint64_t;
@@ -74,10 +82,16 @@ struct PushCall {
 };
 
 struct Failure {
-  enum Cause : std::uint8_t { kWorkerLost, kCallsDiffer };
+  enum Cause : std::uint8_t { kWorkerLost, kCallsDiffer, kRoundTooLarge, kOutOfMemory };
   Cause cause = kWorkerLost;
-  /// The lost worker, or one whose call differs; -1 if that is not known.
+  /// The lost worker, one whose call differs, or else the shard; -1 if that is not known.
   int rank = -1;
+  /// Those of the round that is too large, or those that have filled the memory.
+  std::uint64_t rows = 0;
+
+  [[nodiscard]] bool comes_before_the_sum() const { return cause <= kCallsDiffer; }
+  void write(WireWriter& writer) const;
+  static Failure read(WireReader& reader);
 };
 
 /// One fragment of an access: what a worker asks of one piece, or as much as fits a slice.
@@ -97,7 +111,9 @@ struct Request {
 
   /// It addresses these rows, ascending, if it is sparse, and otherwise these elements.
   bool sparse = false;
-  std::vector<std::size_t> rows{};
+  std::vector<std::int64_t> rows{};
+  /// The rows are an unbounded table's ids, which lie too far apart for differences to be short.
+  bool raw_ids = false;
   std::size_t first = 0;
   std::size_t count = 0;
 
@@ -106,15 +122,33 @@ struct Request {
   PushCall call{};
   /// Of a verb that writes. It is empty if the gradient was staged.
   ConstBytes payload{};
+  /// Unless this is set, the payload goes with its message.
+  std::shared_ptr<const void> keeper{};
+
+  /// A dense pull or pushpull of the shard's own worker. The shard reads the gradient from the
+  /// caller's tensor, and writes to `destination`, so neither it nor its reply has a payload.
+  bool in_place = false;
+  Bytes destination{};
+  CopyTarget target = CopyTarget::kCache;
+
+  /// Calls visit(offset in the shard's columns, count) for each run that it addresses.
+  template <class Visit>
+  void for_each_run(const KeyInfo& info, const Piece& where, Visit visit) const {
+    if (!sparse) return visit(where.offset + first - where.first, count);
+    const std::size_t width = info.row_width();
+    for (const std::int64_t row : rows) {
+      const RowSpan span(info, where, width, row);
+      visit(where.offset + span.first - where.first, span.count);
+    }
+  }
+  [[nodiscard]] std::size_t elements(const KeyInfo& info, const Piece& where) const;
+  [[nodiscard]] bool has_payload() const { return writes(verb) && !in_place; }
 };
 
-/// Writes all but the payload, which begin_payload and its bytes must follow if the verb writes.
+/// Both leave out the payload, which follows.
 void write_request(WireWriter& writer, const Request& request);
-/// The payload points into the message.
 Request read_request(WireReader& reader);
-
-/// Pads the message so that the `bytes` that follow are aligned for any element type.
-void begin_payload(WireWriter& writer, std::size_t bytes);
-ConstBytes read_payload(WireReader& reader);
+/// Starts the reply to it.
+void write_reply(WireWriter& writer, const Request& request);
 
 }  // namespace gradwire::store

@@ -1,11 +1,10 @@
-#include "runtime/store/service/round.hpp"
+#include "runtime/store/service/server/round.hpp"
 
 #include <algorithm>
 #include <cstring>
 
 #include "collectives/reduce/reduce.hpp"
 #include "compression/codec.hpp"
-#include "runtime/store/service/plan.hpp"
 
 namespace gradwire::store {
 namespace {
@@ -31,7 +30,7 @@ class Adder {
   /// Every push is sparse.
   RoundSum rows(Fragments fragments) {
     struct Term {
-      std::size_t row;
+      std::int64_t row;
       const std::byte* values;
     };
     const std::size_t width = key_.row_width();
@@ -39,9 +38,9 @@ class Adder {
     std::size_t payload_bytes = 0;
     for (const Request* fragment : fragments) {
       const std::byte* values = fragment->payload.data();
-      for (const std::size_t row : fragment->rows) {
+      for (const std::int64_t row : fragment->rows) {
         terms.push_back({row, values});
-        values += RowSpan(piece_, width, row).count * size_of(key_.dtype);
+        values += RowSpan(key_, piece_, width, row).count * size_of(key_.dtype);
       }
       payload_bytes += fragment->payload.size();
     }
@@ -54,10 +53,11 @@ class Adder {
     for (std::size_t i = 0; i < terms.size(); ++i) {
       terms_.push_back(terms[i].values);
       if (i + 1 < terms.size() && terms[i + 1].row == terms[i].row) continue;
-      const RowSpan span(piece_, width, terms[i].row);
+      const RowSpan span(key_, piece_, width, terms[i].row);
       const std::byte* gradient = add_terms(span.count, next);
       if (gradient == next) next += span.count * size_of(master_);
       sum.runs.push_back({piece_.offset + span.first - piece_.first, span.count, gradient});
+      if (key_.unbounded) sum.ids.push_back(terms[i].row);
     }
     return sum;
   }
@@ -79,8 +79,8 @@ class Adder {
     for (const Request* fragment : fragments) {
       const std::byte* values = fragment->payload.data();
       if (fragment->sparse) {
-        for (const std::size_t row : fragment->rows) {
-          const RowSpan span(piece_, key_.row_width(), row);
+        for (const std::int64_t row : fragment->rows) {
+          const RowSpan span(key_, piece_, key_.row_width(), row);
           add(span.first, span.count, key_.dtype, values);
           values += span.count * size_of(key_.dtype);
         }
@@ -125,7 +125,7 @@ class Adder {
 }  // namespace
 
 RoundSum sum_round(const KeyInfo& key, const Piece& piece, Fragments fragments, bool may_borrow) {
-  if (piece.count == 0) return {};
+  if (piece.count == 0 && !key.unbounded) return {};
   const auto all = [&](auto holds) {
     return std::all_of(fragments.begin(), fragments.end(), holds);
   };

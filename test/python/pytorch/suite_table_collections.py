@@ -1,0 +1,166 @@
+"""Collections of tables, unbounded ones under PyTorch, and the plain modules that they become."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import gradwire as gw
+import gradwire.torch as hvd
+
+RANKS = (1, 2)
+pytest_plugins = ["store_fixtures"]
+
+RAW_IDS = torch.tensor([-(2**63), -(2**40), -1, 0, 5, 2**33, 2**62, 2**63 - 1])
+ODD_NAME = 'user.age "x"\n'
+
+
+def weight(width):
+    return torch.randn(8, width, generator=torch.Generator().manual_seed(width))
+
+
+def make_tables(kv):
+    def shared(kind, **options):
+        return kind(kv, "item", None, 3, weight=weight(3), weight_ids=RAW_IDS, **options)
+
+    return hvd.ShardedEmbeddingCollection(
+        {
+            "items": shared(hvd.ShardedEmbedding),
+            ODD_NAME: hvd.ShardedEmbedding(kv, "age", 8, 2, weight=weight(2), padding_idx=1),
+            "bought": shared(hvd.ShardedEmbeddingBag, mode="sum"),
+            "seen": shared(hvd.ShardedEmbeddingBag, padding_idx=0),
+        }
+    )
+
+
+class Reference(nn.Module):
+    """The same in plain PyTorch, by the ids' positions in RAW_IDS."""
+
+    def __init__(self):
+        super().__init__()
+        self.item, self.age = nn.Parameter(weight(3)), nn.Parameter(weight(2))
+
+    def forward(self, ids, offsets, weights):
+        bag, lookup = nn.functional.embedding_bag, nn.functional.embedding
+        bought = {"mode": "sum", "per_sample_weights": weights["bought"]}
+        return {
+            "items": lookup(ids["items"], self.item),
+            ODD_NAME: lookup(ids[ODD_NAME], self.age, padding_idx=1),
+            "bought": bag(ids["bought"], self.item, offsets["bought"], **bought),
+            "seen": bag(ids["seen"], self.item, padding_idx=3),
+        }
+
+
+def batch(step, rank, raw):
+    random = torch.Generator().manual_seed(10 * step + rank)
+    shapes = {"items": (4, 2), ODD_NAME: (4,), "bought": (7,), "seen": (4, 3)}
+    ids = {name: torch.randint(8, shape, generator=random) for name, shape in shapes.items()}
+    if raw:
+        ids = {name: each if name == ODD_NAME else RAW_IDS[each] for name, each in ids.items()}
+    return ids, {"bought": torch.tensor([0, 2, 2, 6])}, {"bought": torch.rand(7, generator=random)}
+
+
+def loss_of(outputs):
+    return sum((each - index).square().mean() for index, each in enumerate(outputs.values()))
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_a_collection_trains_like_plain_tables(kv, prefetches, max_norm):
+    kv.set_optimizer("sgd", lr=0.1)
+    tables, reference = make_tables(kv), Reference()
+    pairs = [(each, torch.optim.SGD(each.parameters(), lr=0.1)) for each in (tables, reference)]
+    for step in range(4):
+        outputs = tables(*batch(step, gw.rank(), raw=True))
+        assert_close(outputs, reference(*batch(step, gw.rank(), raw=False)))
+        if prefetches:
+            tables.prefetch(batch(step + 1, gw.rank(), raw=True)[0])
+        loss_of(outputs).backward()
+        for rank in range(gw.size()):
+            (loss_of(reference(*batch(step, rank, raw=False))) / gw.size()).backward()
+        for model, optimizer in pairs:
+            if max_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(kv.row_sparse_pull("item", RAW_IDS)[1], reference.item.detach())
+
+
+def test_all_pulls_start_in_one_call_and_a_prefetch_leaves_none(kv, monkeypatch):
+    tables, calls, pull = make_tables(kv), [], kv.row_sparse_pull_async
+    arguments = batch(0, gw.rank(), raw=True)
+    tables.prefetch(arguments[0])
+    monkeypatch.setattr(kv, "row_sparse_pull_async", lambda *a: calls.append(a[0]) or pull(*a))
+    with torch.no_grad():
+        tables(*arguments)
+        assert calls == []
+        tables(*arguments)
+    assert calls == [["item", "age", "item"]], "only the other padding needs a pull of its own"
+
+
+def test_padding_takes_no_row_and_minus_one_does(kv):
+    kv.set_optimizer("sgd", lr=1)
+    table = hvd.ShardedEmbedding(kv, "t", None, 2, padding_idx=-5)
+    rows = table(torch.tensor([-5, -1, 3]))
+    assert [bool(row.any()) for row in rows] == [False, True, True]
+    rows.sum().backward()
+    table.step()
+    assert kv.row_ids("t").tolist() == [-1, 3]
+
+
+def test_the_plain_module_serves_in_a_process_without_gradwire(kv, tmp_path):
+    tables = make_tables(kv)
+    if gw.rank() != 0:
+        return
+    arguments = batch(1, 0, raw=True)
+    with torch.no_grad():
+        torch.save((tables.to_module(), arguments, tables(*arguments)), tmp_path / "served.pt")
+    code = """if True:
+        import sys, torch
+        sys.modules["gradwire"] = None
+        plain, arguments, expected = torch.load(sys.argv[1], weights_only=False)
+        torch.testing.assert_close(plain(*arguments), expected, rtol=0, atol=0)
+        assert len(list(plain.parameters())) == 3
+    """
+    subprocess.run([sys.executable, "-c", code, tmp_path / "served.pt"], check=True, timeout=100)
+
+
+def test_one_table_becomes_pytorchs_own_module_or_one_with_its_ids(kv):
+    fixed = hvd.ShardedEmbeddingBag(kv, "fixed", 8, 2, mode="max", dtype=torch.bfloat16)
+    plain, bags = fixed.to_module(), torch.tensor([[1, 2], [7, 0]])
+    assert type(plain) is nn.EmbeddingBag
+    assert_close(plain(bags), fixed(bags), rtol=0, atol=0)
+
+    plain = hvd.ShardedEmbedding(
+        kv, "any", None, 3, weight=weight(3), weight_ids=RAW_IDS
+    ).to_module()
+    assert plain.ids.tolist() == RAW_IDS.tolist()
+    assert_close(plain(RAW_IDS.flip(0)), weight(3).flip(0))
+    assert not plain(torch.tensor([-2, 6])).any()
+    assert not hvd.ShardedEmbedding(kv, "empty", None, 3).to_module()(RAW_IDS).any()
+
+
+def test_a_module_on_an_existing_table_sets_the_limits_that_it_is_given(kv):
+    kv.init_rows("t", None, 3, weight=weight(3))
+    hvd.ShardedEmbedding(kv, "t", None, 3, max_rows=5)
+    hvd.ShardedEmbedding(kv, "t", None, 3)
+    kv.push("t", None)
+    assert kv.row_counts("t").held == 5
+
+
+def test_bad_input_names_the_feature_or_the_table(kv):
+    tables, ids = make_tables(kv), torch.tensor([1])
+    for arguments, complaint in (
+        ([{"user": ids}], "no feature 'user'"),
+        ([{"items": ids, "bought": ids.float()}], "'item' must be integers"),
+        ([{"bought": (ids, ids)}], "'item' must be one tensor"),
+        ([{"items": ids}, {"items": ids}], "'items' is no bag"),
+        ([{ODD_NAME: ids + 7}], "'age'.* out of range"),
+    ):
+        with pytest.raises(gw.InvalidArgument, match=complaint):
+            tables(*arguments)
+    with pytest.raises(gw.InvalidArgument, match="ShardedEmbedding"):
+        hvd.ShardedEmbeddingCollection({"user": nn.Embedding(2, 2)})
