@@ -18,6 +18,7 @@ gradwire_layer(gradwire_runtime
     lane/executor.cpp
     lane/host_runner.cpp
     lane/lane.cpp
+    lane/nccl_message.cpp
     lane/norm.cpp
     lane/norm_gate.cpp
     lane/plan.cpp

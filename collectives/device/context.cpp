@@ -194,6 +194,20 @@ void Context::order(Queue earlier, Queue later) {
   backend_->wait(stream(later), mark(earlier).get());
 }
 
+std::function<void(Stream)> Context::hold_up_until(Event event) {
+  return [self = shared_from_this(), event = std::move(event)](Stream stream) {
+    self->require_running_stream(stream);
+    self->backend().wait(stream, event.get());
+  };
+}
+
+void Context::require_sole_nccl() const {
+  if (!has_foreign_nccl() || !backend_->has_communicators()) return;
+  throw StateError(
+      "PyTorch's NCCL backend was started after gradwire began to use NCCL, and the two could "
+      "deadlock: start it before gradwire's first GPU tensor, or set GRADWIRE_GPU_ROUTE=staged");
+}
+
 void Context::copy(Queue queue, const void* from, void* to, std::size_t bytes) {
   if (bytes == 0 || from == to) return;
   backend_->copy(stream(queue), static_cast<const std::byte*>(from), static_cast<std::byte*>(to),

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -56,6 +57,10 @@ class Context : public std::enable_shared_from_this<Context> {
   [[nodiscard]] bool has_happened(const Event& event) const;
   /// Holds up `later` until what `earlier` has got so far has run.
   void order(Queue earlier, Queue later);
+  /// For Completion::hold_up: makes a caller's stream wait for the event.
+  [[nodiscard]] std::function<void(Stream)> hold_up_until(Event event);
+  /// Throws StateError if something else has started NCCL since gradwire did.
+  void require_sole_nccl() const;
   /// Throws InvalidArgument if a CUDA graph is capturing the caller's stream.
   void require_running_stream(Stream stream) const;
 

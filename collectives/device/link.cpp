@@ -160,7 +160,7 @@ Task Link::start_nccl(Exchange& exchange, NcclId id, std::string& obstacle) {
 
 Task Link::take_turn(Exchange& exchange) {
   Sequencer& sequencer = context_->sequencer();
-  Sequencer::Ticket& ticket = sequencer.propose(exchange.fabric().first_tag);
+  Sequencer::Ticket& ticket = sequencer.propose({exchange.fabric().first_tag});
   std::uint64_t stamp = ticket.stamp;
   co_await find_highest(exchange, stamp);
   sequencer.settle(ticket, stamp);

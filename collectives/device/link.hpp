@@ -35,6 +35,9 @@ class Link {
   Task issue(Exchange& exchange, std::vector<NcclCall> calls);
   void end_turn();
 
+  /// If it uses NCCL. Only whoever has the sequencer's turn may issue calls.
+  [[nodiscard]] NcclCommunicator& communicator() const { return *communicator_; }
+
   /// Throws NCCL's background error, if it has one.
   void check();
   /// No slice follows.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <compare>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -15,15 +16,25 @@ namespace gradwire::gpu {
 
 class Sequencer {
  public:
+  /// A group's first tag; for a message between two of its members, also the sender's position
+  /// from 1, and the sender's number for it.
+  struct Group {
+    int tag = 0;
+    int sender = 0;
+    std::uint64_t message = 0;
+
+    auto operator<=>(const Group&) const = default;
+  };
+
   struct Ticket {
-    int group;
+    Group group;
     /// Until it is settled, the least that it can become.
     std::uint64_t stamp;
     bool settled = false;
   };
 
   /// Every member takes a group's tickets in the same order. One lasts until its end_turn.
-  Ticket& propose(int group) { return waiting_[group].emplace_back(Ticket{group, ++clock_}); }
+  Ticket& propose(Group group) { return waiting_[group].emplace_back(Ticket{group, ++clock_}); }
 
   void settle(Ticket& ticket, std::uint64_t highest_proposed) {
     ticket = {ticket.group, highest_proposed, true};
@@ -52,7 +63,7 @@ class Sequencer {
 
  private:
   std::uint64_t clock_ = 0;
-  std::map<int, std::deque<Ticket>> waiting_;
+  std::map<Group, std::deque<Ticket>> waiting_;
 };
 
 }  // namespace gradwire::gpu

@@ -48,7 +48,7 @@ std::vector<std::int64_t> Handle::received_splits() const {
 }
 
 int Handle::sender() const {
-  wait();
+  if (done() || !completion_->is_waited_on) wait();
   if (completion_->sender < 0) throw InvalidArgument("only a recv has a sender");
   return completion_->sender;
 }

@@ -23,8 +23,8 @@ std::shared_ptr<Message> make_message(TensorView tensor, std::optional<int> peer
     message->on_host = tensor.is_contiguous() ? tensor : allocate(tensor.dtype, tensor.shape);
   } else {
     const std::shared_ptr<gpu::Context> context = port.bind(tensor.device.index);
+    context->require_sole_nccl();
     message->readiness = std::make_shared<gpu::Readiness>(context, &tensor, nullptr);
-    message->on_host = context->allocate_pinned(tensor.dtype, tensor.shape);
   }
   message->tensor = std::move(tensor);
   return message;

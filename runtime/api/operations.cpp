@@ -208,11 +208,7 @@ OperationPtr make_alltoall(TensorView input, std::vector<std::int64_t> splits, i
 void await_streams(Operation& operation, gpu::Port& port) {
   if (operation.descriptor.device == DeviceKind::kHost) return;
   const std::shared_ptr<gpu::Context> context = port.bind(operation.input.device.index);
-  if (gpu::has_foreign_nccl() && context->backend().has_communicators()) {
-    throw StateError(
-        "PyTorch's NCCL backend was started after gradwire began to use NCCL, and the two could "
-        "deadlock: start it before gradwire's first GPU tensor, or set GRADWIRE_GPU_ROUTE=staged");
-  }
+  context->require_sole_nccl();
   operation.readiness = std::make_shared<gpu::Readiness>(context, &operation.input,
                                                          operation.out ? &*operation.out : nullptr);
 }

@@ -129,10 +129,7 @@ class DeviceRunner final : public Runner {
     }
     if (submitted->out) context->copy(gpu::Queue::kOut, output, *submitted->out);
     submitted->result = submitted->out.value_or(output);
-    submitted->hold_up = [context, event = context->mark(gpu::Queue::kOut)](void* stream) {
-      context->require_running_stream(stream);
-      context->backend().wait(stream, event.get());
-    };
+    submitted->hold_up = context->hold_up_until(context->mark(gpu::Queue::kOut));
     on_queued_(*submitted);
   }
 

@@ -53,7 +53,7 @@ Lane::Lane(ServiceHost& host, Channel channel, std::shared_ptr<gpu::Link> link,
           [this](Operation& operation) { on_queued(operation); }),
       residuals_(host.gpu()),
       collector_(host, channel, fabric_->job_ranks, fabric_->placement.rank(), residuals_),
-      messages_(host, channel, fabric_->job_ranks) {
+      messages_(host, channel, *fabric_, *link_) {
   rules().allreduce_by_library = allreduce_by_library;
 }
 

@@ -65,18 +65,22 @@ void PointToPoint::offer(Message& message) {
   writer.number(message.id);
   writer.choice(message.tensor.dtype);
   writer.number(message.tensor.count());
+  message.offers_nccl = message.readiness && link_.uses_nccl() && message.tensor.bytes() > 0 &&
+                        peer != fabric_.placement.rank();
+  writer.choice(message.offers_nccl);
   const Route route{message.is_sent, message.tag, peer};
   unmet_[route].own.push_back(message.id);
   match(route);
 }
 
 void PointToPoint::on_message(int source, ConstBytes body) {
-  const auto sender = std::ranges::find(job_ranks_, source);
-  WireReader::require(sender != job_ranks_.end());
-  const auto peer = static_cast<int>(sender - job_ranks_.begin());
+  const auto sender = std::ranges::find(fabric_.job_ranks, source);
+  WireReader::require(sender != fabric_.job_ranks.end());
+  const auto peer = static_cast<int>(sender - fabric_.job_ranks.begin());
   outbox_to(peer).read(source, body, Record::kValues, [&](Record record, WireReader& reader) {
     if (record == Record::kOffer) return on_offer(peer, reader);
     if (record == Record::kRefusal) return on_refusal(peer, reader);
+    if (record == Record::kTurn) return on_turn(peer, reader);
     on_values(peer, reader);
   });
 }
@@ -86,7 +90,8 @@ void PointToPoint::on_offer(int peer, WireReader& reader) {
   const int tag = reader.choice(INT_MAX);
   const Route route{sends_here, tag, peer};
   Unmet& unmet = unmet_[route];
-  unmet.offers.push_back({reader.number(), reader.choice(DType::kBool), reader.number()});
+  unmet.offers.push_back(
+      {reader.number(), reader.choice(DType::kBool), reader.number(), reader.choice(true)});
   match(route);
   offer_open_receives(tag);
 }
@@ -127,10 +132,62 @@ void PointToPoint::meet(Message& message, const Offer& offer) {
   }
   message.peers_id = offer.id;
   message.last_progress = host_.now();
+  if (message.offers_nccl && offer.by_nccl) {
+    start_nccl(message);
+  } else if (message.readiness) {
+    message.on_host = host_.gpu().bound()->allocate_pinned(tensor.dtype, tensor.shape);
+  }
   if (const std::uint64_t id = message.id; !advance(message)) waiting_for_gpu_.push_back(id);
 }
 
+void PointToPoint::start_nccl(Message& message) {
+  const int peer = message.peer.value();
+  const std::uint64_t peers_id = message.peers_id.value();
+  const gpu::Sequencer::Group pair{fabric_.first_tag,
+                                   1 + (message.is_sent ? fabric_.placement.rank() : peer),
+                                   message.is_sent ? message.id : peers_id};
+  message.by_nccl.emplace(link_, pair, [this, peer, peers_id](std::optional<std::uint64_t> stamp) {
+    WireWriter& writer = outbox_to(peer).notice(job_rank(peer), Record::kTurn);
+    writer.number(peers_id);
+    writer.number(stamp.value_or(0));
+  });
+  if (!message.is_sent) return;
+  host_.stats().bytes_sent += message.tensor.bytes();
+  if (!host_.shares_host(job_rank(peer)))
+    host_.stats().bytes_sent_between_hosts += message.tensor.bytes();
+}
+
+void PointToPoint::on_turn(int peer, WireReader& reader) {
+  Message& message = find(peer, reader.number());
+  const std::uint64_t stamp = reader.number();
+  WireReader::require(message.by_nccl.has_value());
+  message.by_nccl.value().on_word(stamp == 0 ? std::nullopt : std::optional(stamp));
+  message.last_progress = host_.now();
+}
+
+bool PointToPoint::advance_by_nccl(Message& message) {
+  if (!message.copied) {
+    message.copied = message.by_nccl.value().queue(message.tensor, *message.readiness,
+                                                   message.is_sent, message.peer.value());
+    if (!message.copied) return false;
+    hand_over(message);
+  }
+  link_.check();
+  if (!link_.context()->has_happened(message.copied)) return false;
+  end(message, nullptr);
+  return true;
+}
+
+void PointToPoint::hand_over(Message& message) {
+  if (!message.is_sent) {
+    message.result = message.tensor;
+    message.sender = message.peer.value();
+  }
+  message.hold_up = host_.gpu().bound()->hold_up_until(message.copied);
+}
+
 bool PointToPoint::advance(Message& message) {
+  if (message.by_nccl) return advance_by_nccl(message);
   const bool has_moved = message.bytes_moved == message.tensor.bytes();
   if (!message.is_sent && !has_moved) return true;
   if (!has_crossed_bus(message)) return false;
@@ -155,6 +212,7 @@ bool PointToPoint::has_crossed_bus(Message& message) {
     context.copy(gpu::Queue::kIn, message.is_sent ? message.tensor : message.on_host,
                  message.is_sent ? message.on_host : message.tensor);
     message.copied = context.mark(gpu::Queue::kIn);
+    if (!message.is_sent) hand_over(message);
   }
   return context.has_happened(message.copied);
 }
@@ -182,7 +240,7 @@ void PointToPoint::on_values(int peer, WireReader& reader) {
   const std::uint64_t id = reader.number();
   Message& message = find(peer, id);
   const ConstBytes values = reader.raw(reader.number(message.tensor.bytes() - message.bytes_moved));
-  WireReader::require(!message.is_sent && message.peers_id && !values.empty());
+  WireReader::require(!message.is_sent && message.peers_id && !message.by_nccl && !values.empty());
   std::memcpy(static_cast<std::byte*>(message.on_host.data) + message.bytes_moved, values.data(),
               values.size());
   message.bytes_moved += values.size();
@@ -200,11 +258,12 @@ void PointToPoint::end(Message& message, std::exception_ptr error) {
   if (Timeline* timeline = host_.timeline()) {
     timeline->record(message.is_sent ? "send" : "recv", describe(message), message.submitted_at);
   }
-  if (!message.is_sent && !error) {
+  if (!message.is_sent && !error && !message.hold_up) {
     message.result = std::move(message.tensor);
     message.sender = message.peer.value();
   }
   message.tensor = message.on_host = {};
+  message.by_nccl.reset();
   ++host_.stats().operations;
   const auto held = pending_.extract(message.id);
   host_.finish(message, std::move(error));

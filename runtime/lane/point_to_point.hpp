@@ -13,7 +13,8 @@
 #include <tuple>
 #include <vector>
 
-#include "collectives/device/context.hpp"
+#include "collectives/fabric.hpp"
+#include "runtime/lane/nccl_message.hpp"
 #include "runtime/outbox.hpp"
 
 namespace gradwire {
@@ -25,12 +26,15 @@ struct Message : Completion {
   std::optional<int> peer;
   int tag = 0;
   int priority = 0;
-  /// The caller's, and a dense one on the host, which may be the same.
+  /// The caller's, and a dense one on the host, which may be the same. NCCL needs none.
   TensorView tensor;
   TensorView on_host;
-  /// For a tensor on a GPU: when it may be touched, and when it has been copied.
+  /// For a tensor on a GPU: when it may be touched, and when it has been copied or carried.
   std::shared_ptr<gpu::Readiness> readiness;
   gpu::Event copied;
+  /// Whether this end can use NCCL. If the other can too, they do.
+  bool offers_nccl = false;
+  std::optional<NcclMessage> by_nccl;
 
   std::uint64_t id = 0;
   /// Set when it meets the other end.
@@ -45,9 +49,9 @@ class PointToPoint final : public Service {
   /// Each message starts with this byte, which tells it from the others on `channel`.
   static constexpr std::uint8_t kMark = 2;
 
-  /// `job_ranks` are the group's.
-  PointToPoint(ServiceHost& host, Channel channel, const std::vector<int>& job_ranks)
-      : host_(host), channel_(channel), job_ranks_(job_ranks) {}
+  /// `fabric` and `link` are the group's.
+  PointToPoint(ServiceHost& host, Channel channel, const Fabric& fabric, gpu::Link& link)
+      : host_(host), channel_(channel), fabric_(fabric), link_(link) {}
 
   void submit(const std::shared_ptr<Message>& message);
   /// Fails the receives from any rank: every other has left.
@@ -66,13 +70,14 @@ class PointToPoint final : public Service {
   void fail(const std::exception_ptr& error) override;
 
  private:
-  enum class Record : std::uint8_t { kOffer = Outbox::kFirstRecord, kRefusal, kValues };
+  enum class Record : std::uint8_t { kOffer = Outbox::kFirstRecord, kRefusal, kTurn, kValues };
 
   /// What the other end has said of its tensor.
   struct Offer {
     std::uint64_t id;
     DType dtype;
     std::uint64_t count;
+    bool by_nccl;
   };
   /// Whether this rank sends, the tag, and the other's position.
   using Route = std::tuple<bool, int, int>;
@@ -83,7 +88,7 @@ class PointToPoint final : public Service {
   };
 
   [[nodiscard]] int job_rank(int position) const {
-    return job_ranks_[static_cast<std::size_t>(position)];
+    return fabric_.job_ranks[static_cast<std::size_t>(position)];
   }
   Outbox& outbox_to(int position);
   [[nodiscard]] std::string describe(const Message& message) const;
@@ -92,19 +97,25 @@ class PointToPoint final : public Service {
   void offer_open_receives(int tag);
   void on_offer(int peer, WireReader& reader);
   void on_refusal(int peer, WireReader& reader);
+  void on_turn(int peer, WireReader& reader);
   void on_values(int peer, WireReader& reader);
   void match(const Route& route);
   void meet(Message& message, const Offer& offer);
   /// Goes on as far as it can, and returns whether it is past waiting for the GPU.
   bool advance(Message& message);
+  void start_nccl(Message& message);
+  bool advance_by_nccl(Message& message);
   bool has_crossed_bus(Message& message);
   void send_values(Message& message);
+  /// Lets a stream wait for `copied`, in place of the host.
+  void hand_over(Message& message);
   void end(Message& message, std::exception_ptr error);
   Message& find(int peer, std::uint64_t id);
 
   ServiceHost& host_;
   Channel channel_;
-  const std::vector<int>& job_ranks_;
+  const Fabric& fabric_;
+  gpu::Link& link_;
 
   std::map<std::uint64_t, std::shared_ptr<Message>> pending_;
   std::uint64_t next_id_ = 0;

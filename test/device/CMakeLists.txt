@@ -10,7 +10,7 @@ endforeach()
 target_link_libraries(fake_cuda PRIVATE fake_gpus)
 
 gradwire_test(device_test
-  SOURCES faults_test.cpp no_gpu_test.cpp simulation_test.cpp streams_test.cpp
+  SOURCES faults_test.cpp messages_test.cpp no_gpu_test.cpp simulation_test.cpp streams_test.cpp
   USES fake_gpus test_support)
 
 # These two run on the double, whose symbols win over the library's by being in the program.

@@ -67,6 +67,23 @@ TEST_F(GpuJob, ASendWaitsForItsStreamAndEitherEndMayBeOnTheHost) {
   }
 }
 
+TEST_F(GpuJob, AfterACollectiveASendTakesItsRouteAndAStreamCanWaitForIt) {
+  Runtime& runtime = start();
+  const int next = (runtime.rank() + 1) % runtime.size();
+  const int before = (runtime.rank() + runtime.size() - 1) % runtime.size();
+  const Shape shape{300, 70};
+  const TensorView all = runtime.allgather(trainer().compute(gradient(shape, 1)));
+  const Handle received = runtime.recv_async(trainer().compute(gradient(shape, 0)), before);
+  const Handle sent = runtime.send_async(trainer().compute(gradient(shape, 1)), next);
+  gpu::Stream consumer = trainer().context().stream(Queue::kIn);
+  const TensorView got = trainer().read(received.wait_on(consumer), consumer);
+  EXPECT_EQ(received.sender(), before);
+  const TensorView expected = trainer().read(all);
+  EXPECT_THAT(got.values<float>(), testing::ElementsAreArray(expected.values<float>().subspan(
+                                       before * got.count(), got.count())));
+  sent.wait();
+}
+
 class GpuCollectives : public GpuJob, public testing::WithParamInterface<Options> {};
 INSTANTIATE_TEST_SUITE_P(Routes, GpuCollectives,
                          testing::Values(Options{}, Options{.slice_bytes = 20000},
@@ -230,10 +247,13 @@ TEST_F(GpuJob, RowsArePulledToAndPushedFromTheGpu) {
   const TensorView rows = gradient({4, 8}, 0);
   store.row_sparse_push("gpu", trainer().compute(view(ids)), trainer().compute(rows));
   store.row_sparse_push("host", view(ids), rows);
-  const Rows on_gpu = store.row_sparse_pull("gpu", trainer().compute(view(ids)));
+  const PendingRows pending = store.row_sparse_pull_async("gpu", trainer().compute(view(ids)));
+  gpu::Stream consumer = trainer().context().stream(Queue::kIn);
+  const Rows on_gpu{pending.ids, trainer().read(pending.rows.wait_on(consumer), consumer)};
   const Rows on_host = store.row_sparse_pull("host", view(ids));
   expect_same(on_gpu.ids, on_host.ids);
-  expect_same(on_gpu.rows, on_host.rows);
+  EXPECT_EQ(difference(on_gpu.rows, on_host.rows), "");
+  expect_same(pending.rows.wait(), on_host.rows);
   store.close();
 }
 

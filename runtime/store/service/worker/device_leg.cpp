@@ -97,6 +97,7 @@ bool DeviceLeg::carry_up(const Transfer& transfer) {
     if (!readiness_.has_come()) return false;
     context_->copy(gpu::Queue::kIn, transfer.output, result);
     up_ = context_->mark(gpu::Queue::kIn);
+    transfer.completion->hold_up = context_->hold_up_until(up_);
   }
   return context_->has_happened(up_);
 }
