@@ -43,9 +43,11 @@ std::optional<std::size_t> SharedCells::claim(int owner) {
   return std::nullopt;
 }
 
-std::shared_ptr<const void> SharedCells::hold(int owner, std::size_t cell) const {
-  return {&flag(owner, cell),
-          [mapping = mapping_](Flag* held) { held->in_use.store(0, std::memory_order_release); }};
+std::shared_ptr<SharedCells::Hold> SharedCells::hold(int owner, std::size_t cell) const {
+  return {new Hold{cell}, [mapping = mapping_, held = &flag(owner, cell)](const Hold* ended) {
+            if (!ended->is_passed_on) held->in_use.store(0, std::memory_order_release);
+            delete ended;
+          }};
 }
 
 }  // namespace gradwire

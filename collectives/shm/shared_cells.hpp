@@ -1,5 +1,5 @@
 // Shared memory through which a rank hands bytes to one neighbour, in no agreed order. The sender
-// fills a cell of its own and names it in a message; the reader frees it.
+// fills a cell of its own and names it in a message; the reader frees it, or answers in it.
 #pragma once
 
 #include <atomic>
@@ -28,8 +28,13 @@ class SharedCells {
   /// Marks one of the rank's own cells as in use. It takes the lowest, which is likely in a cache.
   std::optional<std::size_t> claim(int owner);
   [[nodiscard]] std::byte* bytes_of(int owner, std::size_t cell) const;
-  /// For the reader: the cell is free again once the last copy of this has gone.
-  [[nodiscard]] std::shared_ptr<const void> hold(int owner, std::size_t cell) const;
+
+  /// A reader's claim on a cell. Its end frees the cell, unless that has been passed on.
+  struct Hold {
+    std::size_t cell = 0;
+    bool is_passed_on = false;
+  };
+  [[nodiscard]] std::shared_ptr<Hold> hold(int owner, std::size_t cell) const;
 
  private:
   struct alignas(kCacheLineBytes) Flag {

@@ -71,7 +71,7 @@ gpu::Port& Client::gpu() const {
   return driver_->gpu();
 }
 
-void Client::submit(std::vector<Transfer> transfers) {
+void Client::submit(std::vector<Transfer> transfers, bool will_wait) {
   driver_->require_running();  // before the lock, which a fork may have caught taken
   const std::lock_guard lock(leaving_mutex_);
   const auto service = service_.lock();
@@ -84,9 +84,9 @@ void Client::submit(std::vector<Transfer> transfers) {
   }
   track_staging(transfers);
   // Queued, so that a trainer never waits for the lock of a coordinator that is streaming.
-  driver_->enqueue([service, transfers = std::move(transfers)]() mutable {
-    service->submit(std::move(transfers));
-  });
+  driver_->enqueue([service, transfers = std::move(
+                                 transfers)]() mutable { service->submit(std::move(transfers)); },
+                   /*wake=*/!will_wait);
   submitted_ += count;
 }
 

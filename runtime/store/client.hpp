@@ -29,7 +29,8 @@ class Client {
   [[nodiscard]] Handle handle(std::shared_ptr<Completion> completion) const;
   [[nodiscard]] gpu::Port& gpu() const;
   [[nodiscard]] const Driver& driver() const { return *driver_; }
-  void submit(std::vector<Transfer> transfers);
+  /// A caller that `will_wait` at once does the work itself, so no other thread need wake.
+  void submit(std::vector<Transfer> transfers, bool will_wait = false);
   Handle submit(Transfer transfer);
 
   /// Hands the shard new or changed key shards.

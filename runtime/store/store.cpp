@@ -91,7 +91,8 @@ Transfer row_transfer(const store::Client& client, const store::KeyInfo& key,
 }
 
 /// Checks every access before it submits any.
-std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access> accesses) {
+std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access> accesses,
+                           bool will_wait = false) {
   const store::Catalog& catalog = client.catalog;
   std::vector<Transfer> transfers;
   std::vector<Handle> handles;
@@ -129,7 +130,7 @@ std::vector<Handle> submit(store::Client& client, Verb verb, std::vector<Access>
     add_device_leg(transfers.back(), client.gpu(), like && pushes(verb) ? &*like : nullptr);
     handles.push_back(client.handle(transfers.back().completion));
   }
-  client.submit(std::move(transfers));
+  client.submit(std::move(transfers), will_wait);
   return handles;
 }
 
@@ -184,7 +185,7 @@ Handle KVStore::pull_async(const Key& key, AccessOptions options) {
 }
 
 TensorView KVStore::pull(const Key& key, AccessOptions options) {
-  return pull_async(key, std::move(options)).wait();
+  return pull({Access{key, {}, std::move(options)}}).front();
 }
 
 Handle KVStore::pushpull_async(const Key& key, TensorView gradient, AccessOptions options) {
@@ -192,7 +193,7 @@ Handle KVStore::pushpull_async(const Key& key, TensorView gradient, AccessOption
 }
 
 TensorView KVStore::pushpull(const Key& key, TensorView gradient, AccessOptions options) {
-  return pushpull_async(key, std::move(gradient), std::move(options)).wait();
+  return pushpull({Access{key, std::move(gradient), std::move(options)}}).front();
 }
 
 std::vector<Handle> KVStore::push_async(std::vector<Access> accesses) {
@@ -206,7 +207,7 @@ std::vector<Handle> KVStore::pull_async(std::vector<Access> accesses) {
 }
 
 std::vector<TensorView> KVStore::pull(std::vector<Access> accesses) {
-  return wait_all(pull_async(std::move(accesses)));
+  return wait_all(submit(*client_, Verb::kPull, std::move(accesses), /*will_wait=*/true));
 }
 
 std::vector<Handle> KVStore::pushpull_async(std::vector<Access> accesses) {
@@ -214,7 +215,7 @@ std::vector<Handle> KVStore::pushpull_async(std::vector<Access> accesses) {
 }
 
 std::vector<TensorView> KVStore::pushpull(std::vector<Access> accesses) {
-  return wait_all(pushpull_async(std::move(accesses)));
+  return wait_all(submit(*client_, Verb::kPushPull, std::move(accesses), /*will_wait=*/true));
 }
 
 Handle KVStore::row_sparse_push_async(const Key& key, const TensorView& row_ids,

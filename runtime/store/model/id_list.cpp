@@ -18,6 +18,23 @@ struct IdHash {
   }
 };
 
+/// On small pages nearly every lookup in a large table would miss the TLB too.
+template <class T>
+struct HugePages {
+  using value_type = T;
+
+  HugePages() = default;
+  template <class Other>
+  HugePages(const HugePages<Other>& /*other*/) {
+  }  // NOLINT(google-explicit-constructor): as all allocators
+
+  T* allocate(std::size_t count) {
+    return reinterpret_cast<T*>(allocate_bytes(count * sizeof(T)).release());
+  }
+  void deallocate(T* memory, std::size_t /*count*/) { FreeMemory()(memory); }
+  bool operator==(const HugePages&) const = default;
+};
+
 /// The most that an id takes in the list itself.
 constexpr std::size_t kBytesPerId = 80;
 constexpr std::size_t kLeastGrowthBytes = std::size_t{64} << 10;
@@ -25,29 +42,63 @@ constexpr std::size_t kMostGrowthBytes = std::size_t{64} << 20;
 
 }  // namespace
 
-/// A map stops everything while it doubles, so the ids are spread over many. The fullest gets twice
-/// the share of the emptiest, and so they double at different times.
-struct IdList::Maps {
-  using Map = absl::flat_hash_map<std::int64_t, std::size_t, IdHash>;
+/// A map stops everything while it grows, so none grows beyond a few megabytes: it splits in two,
+/// by the next bit of its ids' positions. That is extendible hashing.
+class IdList::Maps {
+ public:
+  using Map = absl::flat_hash_map<std::int64_t, std::size_t, IdHash, std::equal_to<>,
+                                  HugePages<std::pair<const std::int64_t, std::size_t>>>;
 
-  Map& of(std::int64_t id) {
-    constexpr std::uint64_t kOne = 1 << 16;
-    const std::uint64_t fraction = IdHash()(id) >> 48;
-    return all[fraction * (4 * kOne - fraction) * all.size() / (3 * kOne * kOne)];
-  }
+  [[nodiscard]] Map& of(std::int64_t id) const { return directory_[entry_of(id, bits_)]->map; }
 
   /// A map that fails to grow by itself is left broken, so it is replaced before it needs to.
   Map& with_room_for(std::int64_t id) {
     Map& map = of(id);
-    if (map.size() >= map.capacity() * 3 / 4) {
-      Map larger(std::max<std::size_t>(2 * map.capacity() + 1, 31));
-      larger.insert(map.begin(), map.end());
-      map = std::move(larger);
+    if (map.size() < map.capacity() * 3 / 4) return map;
+    const int bits = directory_[entry_of(id, bits_)]->bits;
+    if (map.capacity() >= kMostCapacity && bits < kMostBits) {
+      split(id, bits);
+      return with_room_for(id);
     }
-    return map;
+    Map larger(std::max<std::size_t>(2 * map.capacity() + 1, 31));
+    larger.insert(map.begin(), map.end());
+    return map = std::move(larger);
   }
 
-  std::array<Map, 512> all;
+ private:
+  static constexpr std::size_t kMostCapacity = (std::size_t{1} << 18) - 1;
+  static constexpr int kMostBits = 20;
+
+  struct Part {
+    /// Its ids' positions have so many first bits in common.
+    int bits = 0;
+    Map map{};
+  };
+
+  /// Ids lie twice as densely at one end as at the other, so the maps fill at different times.
+  static std::size_t entry_of(std::int64_t id, int bits) {
+    constexpr std::uint64_t kOne = std::uint64_t{1} << 30;
+    const std::uint64_t fraction = IdHash()(id) >> 34;
+    return fraction * (4 * kOne - fraction) / 3 >> (60 - bits);
+  }
+
+  void split(std::int64_t id, int bits) {
+    const std::array halves{std::make_shared<Part>(Part{bits + 1, Map(kMostCapacity)}),
+                            std::make_shared<Part>(Part{bits + 1, Map(kMostCapacity)})};
+    for (const auto& entry : of(id)) halves[entry_of(entry.first, bits + 1) % 2]->map.insert(entry);
+    if (bits == bits_) {
+      std::vector<std::shared_ptr<Part>> doubled(2 * directory_.size());
+      for (std::size_t i = 0; i < doubled.size(); ++i) doubled[i] = directory_[i / 2];
+      directory_ = std::move(doubled);
+      ++bits_;
+    }
+    const std::size_t half = std::size_t{1} << (bits_ - bits - 1);
+    const std::size_t first = entry_of(id, bits) * 2 * half;
+    for (std::size_t i = 0; i < 2 * half; ++i) directory_[first + i] = halves[i / half];
+  }
+
+  int bits_ = 0;
+  std::vector<std::shared_ptr<Part>> directory_{std::make_shared<Part>()};
 };
 
 IdList::IdList() : maps_(std::make_unique<Maps>()) {}
@@ -59,12 +110,15 @@ std::size_t IdList::find(std::int64_t id) const {
   return found == map.end() ? kAbsent : found->second;
 }
 
-std::vector<std::size_t> IdList::find(std::span<const std::int64_t> ids) const {
-  constexpr std::size_t kAhead = 12;
+// GCC drops the call of a function that only prefetches, unless it is inlined first.
+[[gnu::flatten]] std::vector<std::size_t> IdList::find(std::span<const std::int64_t> ids) const {
+  constexpr std::size_t kAhead = 64;
   std::vector<std::size_t> indexes(ids.size());
-  for (std::size_t i = 0; i < ids.size() + kAhead; ++i) {
-    if (i < ids.size()) maps_->of(ids[i]).prefetch(ids[i]);
-    if (i >= kAhead) indexes[i - kAhead] = find(ids[i - kAhead]);
+  // With no lookups between them, whose branches are hard to predict, many are under way at once.
+  for (std::size_t first = 0; first < ids.size(); first += kAhead) {
+    const std::size_t end = std::min(first + kAhead, ids.size());
+    for (std::size_t i = first; i < end; ++i) maps_->of(ids[i]).prefetch(ids[i]);
+    for (std::size_t i = first; i < end; ++i) indexes[i] = find(ids[i]);
   }
   return indexes;
 }
@@ -127,7 +181,7 @@ void IdList::remove(std::size_t index, std::span<const Column> beside) {
 }
 
 void IdList::clear(std::span<const Column> beside) {
-  for (Maps::Map& map : maps_->all) map.clear();
+  maps_ = std::make_unique<Maps>();
   for (const Column& column : beside) column.resize(0);
   ids_.resize(0);
   rounds_.resize(0);

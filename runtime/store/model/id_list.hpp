@@ -46,7 +46,7 @@ class IdList {
   [[nodiscard]] std::size_t newer(std::size_t index) const { return links(index).newer; }
 
  private:
-  struct Maps;
+  class Maps;
   struct Links {
     std::size_t older;
     std::size_t newer;

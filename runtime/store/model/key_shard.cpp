@@ -73,7 +73,8 @@ void KeyShard::update(std::size_t position, std::span<const Run> runs, double cl
   const DType dtype = values().dtype();
   if (!optimizer) {
     for (const Run& run : runs) {
-      convert(dtype, run.gradient, dtype, values().element(run.offset), run.count);
+      std::byte* const place = values().element(run.offset);
+      if (run.gradient != place) convert(dtype, run.gradient, dtype, place, run.count);
     }
     return;
   }

@@ -121,7 +121,7 @@ void StoreService::on_request(int worker, WireReader& reader) {
   } else if (request.has_payload()) {
     Payload payload = payloads_.read(worker, reader);
     request.payload = payload.bytes;
-    request.keeper = std::move(payload.keeper);
+    request.cell = std::move(payload.cell);
   }
   server_.on_request(worker, std::move(request));
 }

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include <random>
 
 #include "test/runtime/store/store_cluster.hpp"
@@ -270,6 +271,23 @@ TEST(StoreService, OnlyTheRequestedRowsTravel) {
   cluster.settle();
   EXPECT_EQ(result_of(pull).size(), 500 * 64);
   EXPECT_NEAR(cluster.bytes_sent(1), 250 * 256, 500) << "half of the lowest rows";
+}
+
+TEST(StoreService, TablesThatArePulledTogetherArriveOneAfterTheOther) {
+  StoreCluster cluster(2, test::LinkModel{});
+  std::vector<std::int64_t> ids(2000);
+  std::iota(ids.begin(), ids.end(), 0);
+  std::vector<const KeyInfo*> tables;
+  tables.reserve(8);
+  for (int key = 0; key < 8; ++key) tables.push_back(&cluster.add_key(key, {2000, 64}, true));
+  std::vector<Pending> pulls;
+  pulls.reserve(8);
+  for (const KeyInfo* table : tables) {
+    pulls.push_back(cluster.submit(
+        0, row_pull_transfer(*table, view(ids), {}, cluster.fragment_bytes()).second));
+  }
+  ASSERT_TRUE(cluster.run_until([&] { return pulls.front()->done(); }));
+  EXPECT_LT(cluster.bytes_sent(1), 5 * 1000 * 256);
 }
 
 TEST(StoreService, ADamagedRequestIsAnErrorAndNeverAnAccessOutOfBounds) {

@@ -67,9 +67,11 @@ void Server::start_replies(ServedPiece& piece) {
       }
     }
     queue.begin_reply();
-    // Inside a host it passes this rank's pushes of its priority, while its values are in a cache.
+    // It passes others of its priority inside a host, while its values are in a cache; and so that
+    // one table's rows are whole, and in use, while the next table's travel.
     const int priority = queue.head().priority;
-    const bool hurries = payloads_.shares_memory_with(worker) && priority < INT_MAX;
+    const bool hurries =
+        (payloads_.shares_memory_with(worker) || queue.continues_a_read()) && priority < INT_MAX;
     outbox_.enqueue(priority + (hurries ? 1 : 0), 1,
                     [this, &piece, to = worker](std::size_t) { reply(piece, to); });
   }
@@ -82,7 +84,7 @@ void Server::reply(ServedPiece& piece, int worker) {
   const Request& request = queue.head();
   const std::size_t value_bytes = request.elements(key, piece.where) * size_of(key.dtype);
   const auto start = [&](std::size_t bytes) {
-    const OutgoingRecord record = payloads_.start(worker, 0, bytes);
+    const OutgoingRecord record = payloads_.start(worker, 0, bytes, request.cell.get());
     write_reply(record.head(), request);
     return record.payload();
   };

@@ -5,6 +5,7 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -33,7 +34,7 @@ class RequestQueue {
   /// Copies the last request's payload out of its message. One that was applied at once needs none.
   void keep_last() {
     Request& request = entries_.back();
-    if (!request.keeper && !request.payload.empty())
+    if (!request.keeper && !request.cell && !request.payload.empty())
       set_payload(request, share_copy(request.payload));
   }
 
@@ -73,7 +74,10 @@ class RequestQueue {
     return !pushes(head().verb) && !has_preview() && !replying_;
   }
   void begin_reply() { replying_ = true; }
+  /// Whether the read that is first is of the access that was answered last.
+  [[nodiscard]] bool continues_a_read() const { return head().ticket == answered_; }
   void pop_read() {
+    answered_ = head().ticket;
     replying_ = previewed_ = false;
     entries_.pop_front();
   }
@@ -81,6 +85,7 @@ class RequestQueue {
  private:
   std::list<Request> entries_;
   std::size_t whole_pushes_ = 0;
+  std::optional<Ticket> answered_;
   bool replying_ = false;
   bool previewed_ = false;
 };

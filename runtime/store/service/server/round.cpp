@@ -20,10 +20,14 @@ class Adder {
         may_borrow_(may_borrow && master_ == key.dtype) {}
 
   /// Every push covers the piece, uncompressed: one pass does it.
-  RoundSum whole(Fragments fragments) {
+  RoundSum whole(Fragments fragments, std::byte* destination) {
     for (const Request* fragment : fragments) terms_.push_back(fragment->payload.data());
-    RoundSum sum{.buffer = allocate_bytes(piece_.count * size_of(master_))};
-    sum.runs.push_back({piece_.offset, piece_.count, add_terms(piece_.count, sum.buffer.get())});
+    RoundSum sum;
+    if (destination == nullptr) {
+      sum.buffer = allocate_bytes(piece_.count * size_of(master_));
+      destination = sum.buffer.get();
+    }
+    sum.runs.push_back({piece_.offset, piece_.count, add_terms(piece_.count, destination)});
     return sum;
   }
 
@@ -124,7 +128,8 @@ class Adder {
 
 }  // namespace
 
-RoundSum sum_round(const KeyInfo& key, const Piece& piece, Fragments fragments, bool may_borrow) {
+RoundSum sum_round(const KeyInfo& key, const Piece& piece, Fragments fragments, bool may_borrow,
+                   std::byte* destination) {
   if (piece.count == 0 && !key.unbounded) return {};
   const auto all = [&](auto holds) {
     return std::all_of(fragments.begin(), fragments.end(), holds);
@@ -134,7 +139,7 @@ RoundSum sum_round(const KeyInfo& key, const Piece& piece, Fragments fragments, 
   const bool whole = all([&](const Request* each) {
     return !each->sparse && each->count == piece.count && !each->compression.enabled();
   });
-  return whole ? adder.whole(fragments) : adder.mixed(fragments);
+  return whole ? adder.whole(fragments, destination) : adder.mixed(fragments);
 }
 
 }  // namespace gradwire::store

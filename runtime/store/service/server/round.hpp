@@ -18,8 +18,10 @@ struct RoundSum {
   std::vector<std::int64_t> ids{};
 };
 
-/// The sum is in the key's master type. With `may_borrow`, runs may point into the payloads.
+/// The sum is in the key's master type. With `may_borrow`, runs may point into the payloads. A
+/// sum of whole, uncompressed pushes is written to `destination`, unless that is null.
 RoundSum sum_round(const KeyInfo& key, const Piece& piece,
-                   std::span<const Request* const> fragments, bool may_borrow);
+                   std::span<const Request* const> fragments, bool may_borrow,
+                   std::byte* destination);
 
 }  // namespace gradwire::store

@@ -54,8 +54,13 @@ bool Server::run_first_push(ServedPiece& piece) {
 }
 
 bool Server::run_unclipped(ServedPiece& piece) {
-  const bool waits = max_rows_of(piece.key->key_shard).has_value();
-  return find_rows(piece, {sum_pushes(piece, /*may_borrow=*/!waits)});
+  const KeyShard& key_shard = piece.key->key_shard;
+  const bool waits = max_rows_of(key_shard).has_value();
+  // With no optimizer the sum replaces the values, so it can be made where they are.
+  const bool replaces = !key_shard.optimizer && piece.overwrites.empty();
+  return find_rows(
+      piece, {sum_pushes(piece, /*may_borrow=*/!waits,
+                         replaces ? key_shard.values().element(piece.where.offset) : nullptr)});
 }
 
 void Server::on_norm(const CallNorm& result) {
@@ -117,12 +122,12 @@ void Server::on_occupancy(int shard, WireReader& reader) {
   advance(piece);
 }
 
-RoundSum Server::sum_pushes(const ServedPiece& piece, bool may_borrow) {
+RoundSum Server::sum_pushes(const ServedPiece& piece, bool may_borrow, std::byte* destination) {
   std::vector<const Request*> fragments;
   for (const int worker : piece.pushers) piece.queues.at(worker).list_push(fragments);
   const auto whole = std::ranges::find(fragments, PushKind::kSum, &Request::kind);
   if (whole != fragments.end()) fragments = {*whole};
-  return sum_round(*piece.key->key_shard.info, piece.where, fragments, may_borrow);
+  return sum_round(*piece.key->key_shard.info, piece.where, fragments, may_borrow, destination);
 }
 
 void Server::end_round(ServedPiece& piece, OpenRound& round, std::size_t rows_to_drop) {

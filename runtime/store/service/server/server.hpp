@@ -108,7 +108,8 @@ class Server {
   bool run_first_push(ServedPiece& piece);
   bool run_unclipped(ServedPiece& piece);
   bool find_rows(ServedPiece& piece, OpenRound round);
-  static RoundSum sum_pushes(const ServedPiece& piece, bool may_borrow);
+  static RoundSum sum_pushes(const ServedPiece& piece, bool may_borrow,
+                             std::byte* destination = nullptr);
   void end_round(ServedPiece& piece, OpenRound& round, std::size_t rows_to_drop);
   void release_pushes(ServedPiece& piece, std::optional<Failure> failure);
   void notify_failure(int worker, Ticket ticket, Failure failure);

@@ -16,7 +16,7 @@ namespace gradwire::store {
 struct Payload {
   ConstBytes bytes{};
   /// Unless this is set, the bytes go with their message.
-  std::shared_ptr<const void> keeper{};
+  std::shared_ptr<SharedCells::Hold> cell{};
 };
 
 /// The record that ends in a payload. Write its head, and then call `payload` once.
@@ -34,6 +34,7 @@ class OutgoingRecord {
   std::size_t bytes_;
   std::optional<std::size_t> cell_;
   std::byte* cell_bytes_ = nullptr;
+  bool is_readers_cell_ = false;
 };
 
 class Payloads {
@@ -47,8 +48,10 @@ class Payloads {
   }
 
   /// Call it in a fragment's turn. A payload goes in the message when no cell is free, so a late
-  /// reader slows its neighbours, and never stops them.
-  OutgoingRecord start(int peer, std::size_t head_bytes, std::size_t bytes);
+  /// reader slows its neighbours, and never stops them. A reply takes its request's cell, whose
+  /// lines this core has just fetched.
+  OutgoingRecord start(int peer, std::size_t head_bytes, std::size_t bytes,
+                       SharedCells::Hold* request_cell = nullptr);
   [[nodiscard]] Payload read(int peer, WireReader& reader) const;
 
  private:

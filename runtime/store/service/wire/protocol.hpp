@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "collectives/reduce/copy.hpp"
+#include "collectives/shm/shared_cells.hpp"
 #include "common/wire.hpp"
 #include "gradwire/compression.hpp"
 #include "gradwire/store.hpp"
@@ -122,8 +123,9 @@ struct Request {
   PushCall call{};
   /// Of a verb that writes. It is empty if the gradient was staged.
   ConstBytes payload{};
-  /// Unless this is set, the payload goes with its message.
+  /// Unless one of these is set, the payload goes with its message.
   std::shared_ptr<const void> keeper{};
+  std::shared_ptr<SharedCells::Hold> cell{};
 
   /// A dense pull or pushpull of the shard's own worker. The shard reads the gradient from the
   /// caller's tensor, and writes to `destination`, so neither it nor its reply has a payload.

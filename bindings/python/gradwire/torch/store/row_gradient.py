@@ -102,6 +102,9 @@ class RowGradient(hooks.Owner):
 
     def share(self, loss_scale: float) -> Rows:
         """This rank's term of the average gradient, in the table's type."""
+        if len(self._own) == 1 and self._average is None and self.dtype == self.master_dtype:
+            ids, values = self._own[0]  # the usual step, which needs only one pass over the rows
+            return Rows(ids, values / (self._kv.size * loss_scale))
         device = self._own[0].values.device if self._own else torch.device("cpu")
         ids, values = self._joined(self._own, device)
         values /= self._kv.size * loss_scale
