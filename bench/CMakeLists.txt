@@ -18,7 +18,6 @@ add_library(gradwire_bench_parts STATIC
   harness/job.cpp
   harness/meters.cpp
   harness/report.cpp
-  replay/csv.cpp
   replay/model.cpp
   replay/profile.cpp
   replay/replay.cpp

@@ -1,6 +1,5 @@
 """Reads text, whole or as a sequence of words, and numbers the words."""
 
-import codecs
 import re
 import unicodedata
 from collections import Counter
@@ -35,19 +34,17 @@ def number(words: Sequence[str], most: int) -> tuple[list[int], list[str]]:
 
 
 def _read(path: Path) -> str:
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows saves text
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         line = 1 + error.object.count(b"\n", 0, error.start)
         raise DataError(
             f"{path} is not UTF-8 text (line {line}, byte 0x{error.object[error.start]:02x}): "
-            "convert it, for example with iconv -f cp1252 -t utf-8"
+            "save it as UTF-8, or convert it with iconv, as from UTF-16 or cp1252"
         ) from None
     if "\0" in text:
         raise DataError(f"{path} is not UTF-8 text: it holds zero bytes")
-    return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text))
+    return unicodedata.normalize("NFC", text)
 
 
 def split_words(text: str) -> list[str]:

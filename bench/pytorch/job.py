@@ -99,6 +99,8 @@ def parse_arguments() -> argparse.Namespace:
             "torchrec-pipelined",
         ],
     )
+    sub = command("report", "what opt.report() says of made-up troubles", None, 0)
+    sub.add_argument("--long", action="store_true", help="the link's round trip is the trouble")
     return parser.parse_args()
 
 
@@ -143,6 +145,11 @@ def measure(options: argparse.Namespace, twin: Twin | None) -> Iterator[Row]:
         yield {"work": "trainers"} | trainers.measure(
             options.names, options.rounds, options.samples
         )
+    elif options.command == "report":
+        import troubles
+
+        for row in troubles.measure(is_long=options.long):
+            yield {"work": "report", "contenders": []} | row
     elif options.command == "recommender":
         import recommender
 
@@ -159,6 +166,8 @@ def measure(options: argparse.Namespace, twin: Twin | None) -> Iterator[Row]:
 
 def show(row: Row) -> None:
     print(", ".join(f"{key} {value}" for key, value in row.items() if key != "contenders"))
+    if not row["contenders"]:
+        return
     print(f"{'':<36}{'median ms':>11}{'range':>22}{'samples':>9}{'MB on the links':>17}")
     for each in row["contenders"]:
         ms = [1e3 * seconds for seconds in each["seconds"]]

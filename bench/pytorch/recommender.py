@@ -54,20 +54,6 @@ def _stepper(
     return step
 
 
-@dataclass
-class _Batch:
-    """As TorchRec's pipeline wants it."""
-
-    features: Any
-    clicks: Tensor
-
-    def to(self, *_: object, **__: object) -> "_Batch":
-        return self
-
-    def record_stream(self, _: object) -> None:
-        pass
-
-
 class Model(nn.Module):
     def __init__(self, tables: nn.Module, lookup: Lookup) -> None:
         super().__init__()
@@ -95,7 +81,9 @@ def _ours(name: str, kv: gw.KVStore) -> Contender:
         )
         model = Model(tables, lambda ids: torch.cat([*tables(_by_name(ids)).values()], dim=1))
     optimizer = hvd.DistributedOptimizer(
-        torch.optim.Adagrad(model.parameters(), RATE), model.named_parameters()
+        torch.optim.Adagrad(model.parameters(), RATE),
+        model.named_parameters(),
+        overlap_forward=model,
     )
     step = _stepper(model, optimizer)
     if name == "prefetch":
@@ -123,6 +111,18 @@ def _torchrec(name: str) -> Contender:
     import torchrec
     from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
     from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+    from torchrec.streamable import Pipelineable
+
+    @dataclass
+    class Batch(Pipelineable):  # type: ignore[misc]
+        features: Any
+        clicks: Tensor
+
+        def to(self, *_: object, **__: object) -> "Batch":
+            return self
+
+        def record_stream(self, _: object) -> None:
+            pass
 
     class Clicks(nn.Module):
         def __init__(self) -> None:
@@ -134,14 +134,14 @@ def _torchrec(name: str) -> Contender:
             self.tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
             self.head = _head()
 
-        def forward(self, batch: _Batch) -> tuple[Tensor, None]:
+        def forward(self, batch: Batch) -> tuple[Tensor, None]:
             logits = self.head(self.tables(batch.features).values())
             return nn.functional.binary_cross_entropy_with_logits(logits, batch.clicks), None
 
-    def batches() -> Iterator[_Batch]:
+    def batches() -> Iterator[Batch]:
         lengths = torch.ones(TABLES * BATCH, dtype=torch.int32)
         for ids, clicks in _batches():
-            yield _Batch(torchrec.KeyedJaggedTensor(NAMES, ids.flatten(), lengths=lengths), clicks)
+            yield Batch(torchrec.KeyedJaggedTensor(NAMES, ids.flatten(), lengths=lengths), clicks)
 
     whole = Clicks()
     _apply_optimizer_in_backward(torch.optim.Adagrad, whole.tables.parameters(), {"lr": RATE})

@@ -4,14 +4,16 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string.hpp>
+#include <boost/tokenizer.hpp>
 #include <cerrno>
 #include <cmath>
 #include <cstring>
 #include <fstream>
 #include <optional>
+#include <regex>
 #include <span>
 
-#include "bench/replay/csv.hpp"
 #include "common/text.hpp"
 #include "gradwire/error.hpp"
 
@@ -33,6 +35,37 @@ constexpr std::array<std::string_view, 3> kColumns = {"tensor", "elements", "for
 
 /// Where each of kColumns stands.
 using Positions = std::array<std::size_t, kColumns.size()>;
+
+struct CsvRecord {
+  std::size_t line = 0;
+  std::vector<std::string> fields{};
+  bool unclosed = false;
+};
+
+/// Without the blank lines, and those that start with "#".
+std::vector<CsvRecord> split_csv(const std::vector<std::string>& lines, char delimiter) {
+  using Separator = boost::escaped_list_separator<char>;
+  std::vector<CsvRecord> records;
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    CsvRecord record{.line = i + 1, .unclosed = std::ranges::count(lines[i], '"') % 2 == 1};
+    for (const std::string& field : boost::tokenizer(lines[i], Separator("", {delimiter}, "\""))) {
+      record.fields.emplace_back(trim(field));
+    }
+    if (lines[i].starts_with('#') || std::ranges::all_of(record.fields, &std::string::empty))
+      continue;
+    records.push_back(std::move(record));
+  }
+  return records;
+}
+
+/// By its name, or in any language by its numbers.
+bool is_total(const ProfileEntry& entry, const ProfileEntry& sum, std::size_t rows_above) {
+  static const std::regex kName(R"(\W*((grand|sub)\W*)?(totals?|sum)(\W*| [^._]*))",
+                                std::regex::icase);
+  return (entry.tensor.size() < 64 && std::regex_match(entry.tensor, kName)) ||
+         (rows_above > 2 && sum.forward_macs > 0 && entry.elements == sum.elements &&
+          entry.forward_macs == sum.forward_macs);
+}
 
 [[noreturn]] void refuse(const CsvRecord& record, std::string_view cause) {
   throw InvalidArgument(fmt::format("line {}: {}", record.line, cause));
@@ -96,8 +129,9 @@ std::uint64_t read_count(const CsvRecord& record, std::size_t position, std::str
 Profile read_entries(std::span<const CsvRecord> records, const Positions& at, char delimiter) {
   const std::size_t columns = records[0].fields.size();
   Profile profile;
+  ProfileEntry sum{};
   for (const CsvRecord& record : records.subspan(1)) {
-    if (record.unclosed) refuse(record, "a quote is never closed");
+    if (record.unclosed) refuse(record, "a quote is never closed, or a cell has a line break");
     if (record.fields == records[0].fields) continue;
     const std::size_t fields = record.fields.size();
     const auto surplus = std::span(record.fields).subspan(std::min(columns, fields));
@@ -107,11 +141,14 @@ Profile read_entries(std::span<const CsvRecord> records, const Positions& at, ch
     }
     const std::string& tensor = record.fields[at[0]];
     if (tensor.empty()) refuse(record, "the tensor has no name");
-    if (const std::string word = lowercase(tensor); word == "total" || word == "sum") {
-      refuse(record, fmt::format("'{}' looks like a row of totals: remove or rename it", tensor));
+    const ProfileEntry entry{tensor, read_count(record, at[1], kColumns[1], delimiter),
+                             read_count(record, at[2], kColumns[2], delimiter)};
+    if (is_total(entry, sum, profile.size())) {
+      refuse(record, fmt::format("'{}' looks like a row of totals: remove it", tensor));
     }
-    profile.push_back({tensor, read_count(record, at[1], kColumns[1], delimiter),
-                       read_count(record, at[2], kColumns[2], delimiter)});
+    sum.elements += entry.elements;
+    sum.forward_macs += entry.forward_macs;
+    profile.push_back(entry);
   }
   const auto any = [&](std::uint64_t ProfileEntry::*field) {
     return std::any_of(profile.begin(), profile.end(), [&](auto& entry) { return entry.*field; });
@@ -154,9 +191,16 @@ Profile load_profile(const std::string& name) {
 }
 
 Profile parse_profile(std::string_view bytes) {
-  const std::string text = normalize_text(bytes);
+  if (bytes.find('\0') != std::string_view::npos) {
+    throw InvalidArgument("it is UTF-16, or no text at all: save it as \"CSV UTF-8\"");
+  }
+  std::string text(bytes);
+  boost::erase_all(text, "\uFEFF");
+  boost::replace_all(text, "\r\n", "\n");
+  std::vector<std::string> lines;
+  boost::split(lines, text, boost::is_any_of("\r\n"));
   for (const char delimiter : {',', ';', '\t', '|'}) {
-    const std::vector<CsvRecord> records = split_csv(text, delimiter);
+    const std::vector<CsvRecord> records = split_csv(lines, delimiter);
     for (std::size_t i = 0; i < records.size(); ++i) {
       if (const auto positions = read_header(records[i])) {
         return read_entries(std::span(records).subspan(i), *positions, delimiter);

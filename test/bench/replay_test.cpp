@@ -15,8 +15,6 @@ const std::string kHeader = "tensor,elements,forward_macs\n";
 
 TEST(Profile, ReadsWhatSpreadsheetsAndPeopleWrite) {
   const Profile expected = {{"a", 1728, 86'700'000}, {"b", 64, 0}};
-  std::string utf16 = "\xFF\xFE";
-  for (const char letter : kHeader + "a,1728,86700000\nb,64,0") utf16 += {letter, '\0'};
   for (const std::string& text : std::vector<std::string>{
            kHeader + "a,1728,86700000\nb,64,0\n",
            "\xEF\xBB\xBFtensor,elements,forward_macs\r\na,1728,86700000\r\nb,64,0",
@@ -24,8 +22,7 @@ TEST(Profile, ReadsWhatSpreadsheetsAndPeopleWrite) {
            "My model, v2\n\n# a \"note\n" + kHeader + " a , 1728.0 ,8.67E+07,\n,,\nb,64,0\n",
            kHeader + "\"a\",\"1,728\",\"86,700,000\"\nb,64,0\n",
            "sep=;\nTensor;Elements;Forward MACs\na;1.728;8,67E+07\nb;64,0;0\n",
-           "forward_macs\tnote\ttensor\telements\n86 700 000\t\"x\n\"\"\"\ta\t1728\n0\t\tb\t64\n",
-           utf16,
+           "forward_macs\tnote\ttensor\telements\n86 700 000\t\"x\t\"\"\"\ta\t1728\n0\t\tb\t64\n",
        }) {
     EXPECT_EQ(parse_profile(text), expected) << text;
   }
@@ -49,6 +46,11 @@ TEST(Profile, RefusesWithTheLineAndTheCause) {
       {kHeader + ",1,1\n", "line 2: the tensor has no name"},
       {kHeader + "\"a,1,1\nb,1,1\n", "line 2: a quote is never closed"},
       {kHeader + "a,1,1\nTotal,1,1\n", "line 3: 'Total' looks like a row of totals"},
+      {kHeader + "a,1,1\nGrand Total,2,2\n", "line 3: 'Grand Total' looks like"},
+      {kHeader + "a,1,1\nTotal:,2,2\n", "line 3: 'Total:' looks like"},
+      {kHeader + "total_proj,1,1\nsum.weight,2,3\nc,4,0\nGesamt,7,4\n",
+       "line 5: 'Gesamt' looks like"},
+      {std::string("\xFF\xFEt\0", 4), "UTF-16"},
   };
   for (const auto& each : cases) {
     EXPECT_THAT([&] { parse_profile(each.first); },

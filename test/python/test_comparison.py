@@ -10,7 +10,10 @@ import pytest
 from launch import ROOT, on_hosts, run_code
 
 JOB = ROOT / "bench" / "pytorch" / "job.py"
-EMPTY_PAGE = "Before\n<!-- table: allreduce -->\nold\n<!-- end -->\nAfter\n"
+EMPTY_PAGE = (
+    "Before\n<!-- table: processors -->\n<!-- end -->\n"
+    "<!-- table: allreduce -->\nold\n<!-- end -->\nAfter\n"
+)
 
 
 def compare(folder, *arguments):
@@ -23,7 +26,7 @@ def keep(folder, part, row, **seconds):
         {"name": name, "seconds": samples, "link_bytes": 2.1e6} for name, samples in seconds.items()
     ]
     (folder / f"{part}.json").write_text(
-        json.dumps({"results": [row | {"contenders": contenders}]})
+        json.dumps({"results": [row | {"contenders": contenders}], "processor": "Z80"})
     )
 
 
@@ -40,6 +43,7 @@ def test_a_kept_part_is_not_run_again_and_its_loss_is_published(tmp_path):
     assert job.returncode == 0, job
     text = page.read_text()
     assert "| 2 hosts, 1 Gbit | 0.80 |" in text and "| 10.0 ms ±20% | 30.0 ms | 8.00 ms |" in text
+    assert "| Z80 | 1 |" in text
     assert text.startswith("Before\n") and "\nAfter\n" in text and "old" not in text
     assert [file.name for file in (tmp_path / "images").iterdir()] == ["allreduce.svg"]
 
@@ -54,7 +58,7 @@ def test_a_page_with_no_place_for_a_table_is_left_alone(tmp_path):
 
 def test_ddp_counts_at_its_best_bucket_size(tmp_path):
     seconds = {"DDP, 1 MiB": [0.9], "DDP, 4 MiB": [0.6], "DDP, 25 MiB": [0.7], "gradwire": [0.5]}
-    keep(tmp_path, "replay-gpt2-1gbit", {"work": "replay-gpt2"}, **seconds)
+    keep(tmp_path, "replay-gpt2-1gbit", {"work": "replay-gpt2", "overlap_speedup": 1.0}, **seconds)
     assert "| gradwire | - | - | 500 ms (1.20x) |" in compare(tmp_path, "--no-run").stdout
 
 
@@ -63,7 +67,8 @@ def test_a_recipe_is_held_to_the_dense_loss_of_its_own_seeds(tmp_path):
         run = {"name": name, "curve": [[0, 5], [steps, loss]], "seconds": [1]}
         row = {"work": "learn-gpt", "steps": steps, "seed": seed}
         report = {"results": [row | {"contenders": [run | {"link_bytes": link_bytes}]}]}
-        (tmp_path / f"learn-gpt-{entrant}-{steps}-seed{seed}.json").write_text(json.dumps(report))
+        file = tmp_path / f"learn-gpt-{entrant}-{steps}-seed{seed}.json"
+        file.write_text(json.dumps(report | {"processor": "Z80"}))
 
     for seed, loss in enumerate((2.0, 3.0, 4.0)):
         keep_run("ddp-1", "DDP, 1 MiB", 1000, seed, loss, 9000)
@@ -76,11 +81,32 @@ def test_a_recipe_is_held_to_the_dense_loss_of_its_own_seeds(tmp_path):
     assert "| local | 1,800 | *180 s* | *180 s* |" in tables
 
 
-def test_a_failed_part_leaves_no_results(tmp_path):
-    job = compare(tmp_path, "ladder-whole", "--program", "/bin/false")
-    if "skipped" in job.stderr:
-        pytest.skip(job.stderr)
-    assert job.returncode == 1 and "FAILED" in job.stderr and not list(tmp_path.iterdir())
+@pytest.mark.parametrize(("status", "outcome"), [(1, "FAILED"), (77, "COULD NOT RUN")])
+def test_a_case_that_fails_or_is_skipped_is_no_pass_and_leaves_no_results(
+    tmp_path, status, outcome
+):
+    (program := tmp_path / "simulate-scale").write_text(f"#!/bin/sh\nexit {status}\n")
+    program.chmod(0o755)
+    (old := tmp_path / "simulated-scale.json").write_text("{}")
+    job = compare(tmp_path, "simulated-scale", "--again", "--program", program)
+    assert job.returncode == 1 and outcome in job.stdout and not old.exists()
+
+
+@pytest.mark.parametrize(("percent", "verdict"), [(0.5, " met"), (2, "MISSED"), (None, "MISSED")])
+def test_kept_results_are_held_to_their_cases_targets(tmp_path, percent, verdict):
+    keep(tmp_path, "idle", {"cpu_percent": percent})
+    job = compare(tmp_path, "idle")
+    assert job.stdout.splitlines()[0].endswith(verdict)
+    assert job.returncode == (verdict == "MISSED")
+
+
+def test_no_two_cases_have_one_name(tmp_path):
+    names = [
+        line.split()[0]
+        for line in compare(tmp_path, "--list").stdout.splitlines()
+        if line[0] != " "
+    ]
+    assert len(set(names)) == len(names) > 100
 
 
 @pytest.mark.parametrize(
@@ -89,7 +115,7 @@ def test_a_failed_part_leaves_no_results(tmp_path):
 )  # fmt: skip
 def test_a_disturbed_job_is_repeated_and_the_calmest_kept(tmp_path, monkeypatch, stolen, kept):
     monkeypatch.syspath_prepend(ROOT / "bench")
-    launch = importlib.import_module("comparison.launch")
+    launch = importlib.import_module("registry.launch")
     times, result = tmp_path / "stat", tmp_path / "result.json"
     times.write_text("cpu 0 0 0 0 0 0 0 0")
     monkeypatch.setattr(launch, "PROCESSOR_TIMES", times)
@@ -102,7 +128,9 @@ times.write_text(f"cpu {{100 * (number + 1) - total}} 0 0 0 0 0 0 {{total}}")
 pathlib.Path(sys.argv[-1]).write_text(json.dumps({{"try": number}}))
 """
     assert launch.run([sys.executable, "-c", job], result, 60, tries=3).returncode == 0
-    assert json.loads(result.read_text()) == kept
+    report = json.loads(result.read_text())
+    assert report.pop("processor").endswith("cores")
+    assert report == kept
 
 
 def test_every_kind_of_job_reports_each_contender(tmp_path):
@@ -114,6 +142,7 @@ def test_every_kind_of_job_reports_each_contender(tmp_path):
         "learn gpt --steps 5 --with overlap:int4 local:2,1:int2 postlocal:2": 3,
         "converge cnn --goal 0.3 --with gradwire:fp16": 1,
         "embedding --rows 5000 --rounds 1": 2,
+        "recommender prefetch --rounds 1 --samples 1": 1,
     }
     # One launch serves them all, since importing PyTorch takes longer than any of them.
     run_code(

@@ -182,7 +182,7 @@ def test_the_file_names_of_other_mirrors_are_found(images_folder):
     assert (train_set.images.shape, test_set.labels.shape) == ((1281, 16, 18), (101,))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_text_gives_the_same_words_however_it_was_saved(tmp_path, encoding):
     import corpus
 
@@ -193,11 +193,14 @@ def test_text_gives_the_same_words_however_it_was_saved(tmp_path, encoding):
     assert corpus.read_text([tmp_path / "text"]) == text.replace("e\u0301", "é").replace("\r", "")
 
 
-def test_text_in_another_encoding_is_refused_with_its_line(tmp_path):
+@pytest.mark.parametrize(
+    ("encoding", "place"), [("latin-1", "2, byte 0xe9"), ("utf-16", "1, byte 0xff")]
+)
+def test_text_in_another_encoding_is_refused_with_its_line(tmp_path, encoding, place):
     import corpus
 
-    (tmp_path / "text").write_bytes("one\ncafé".encode("latin-1"))
-    with pytest.raises(corpus.DataError, match="line 2, byte 0xe9"):
+    (tmp_path / "text").write_bytes("one\ncafé".encode(encoding))
+    with pytest.raises(corpus.DataError, match=f"not UTF-8 text .line {place}"):
         corpus.read_words([tmp_path / "text"])
 
 

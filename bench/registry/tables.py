@@ -2,11 +2,13 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from comparison.launch import Setting
-from comparison.parts import FAST, GPT_SETTINGS, PROFILES, SLOW
-from comparison.results import Figure, Results, Row, read, seconds_of, speedup
+from registry.case import Row
+from registry.comparisons import FAST, GPT_SETTINGS, PROFILES, SLOW
+from registry.launch import Setting
+from registry.results import Figure, Results, seconds_of, speedup
 
 ABSENT = "-"
 
@@ -36,12 +38,19 @@ def duration(figure: Figure | None) -> str:
 
 
 def targets(results: Results) -> str:
-    rows = []
-    for file in sorted((results.folder / "targets").glob("*.json")):
-        for each in read(file).get("targets", []):
-            figure = each["figure"] if each["met"] else f"**{each['figure']}, missed**"
-            rows.append([f"`{file.stem}`", each["what"], each["bound"], figure])
+    verdicts, rows = results.verdicts(), []
+    for each in verdicts if any(each.figure is not None for each in verdicts) else ():
+        figure = "not measured" if each.figure is None else f"{each.figure:.3f}"
+        shown = (
+            figure if each.is_met else f"**{figure}{'' if each.figure is None else ', missed'}**"
+        )
+        rows.append([f"`{each.case}`", each.target.what, each.target.bound(), shown])
     return markdown(["Case", "Figure", "Target", "Measured"], rows, labels=2)
+
+
+def processors(results: Results) -> str:
+    counts = Counter(report["processor"] for _, report in results.reports)
+    return markdown(["Processor", "Cases"], ([name, str(count)] for name, count in counts.items()))
 
 
 def allreduce_summary(results: Results) -> str:
@@ -85,12 +94,12 @@ def replays(results: Results, setting: Setting) -> str:
 
 def ladder(results: Results) -> str:
     lines, ideal = [], []
-    for part, rows in results.rungs():
+    for case, rows in results.rungs():
         keys = ("step_ms", "min_step_ms", "max_step_ms")
         steps = [duration(Figure(*(row[key] / 1e3 for key in keys))) for row in rows]
         links = three_digits(statistics.mean(row["link_bytes"] for row in rows) / 1e6)
-        lines.append([str(part.rung), *steps, links])
-        if "--no-overlap" not in part.arguments:
+        lines.append([str(case.rung), *steps, links])
+        if "--no-overlap" not in case.arguments:
             ideal = [["The ideal schedule, dense", *(f"{r['ideal_ms']:.0f} ms" for r in rows), ""]]
     return markdown([f"{FAST}: a step", *PROFILES.values(), "MB on the links"], lines + ideal)
 
@@ -182,6 +191,7 @@ def embedding(results: Results) -> str:
 def all_tables(results: Results) -> dict[str, str]:
     """By the names that mark their places in the page."""
     tables = {
+        "processors": processors(results),
         "allreduce": allreduce_summary(results),
         "replays-1gbit": replays(results, FAST),
         "replays-100mbit": replays(results, SLOW),

@@ -1,10 +1,9 @@
-"""The jobs that make up the comparison. Those behind a target come first."""
+"""The cases behind the manual's tables and plots, in which gradwire runs beside its peers."""
 
 import re
-from dataclasses import dataclass
-from pathlib import Path
 
-from comparison.launch import Setting, script_command
+from registry.case import JOB, Case, Target, over_gloo
+from registry.launch import Setting
 
 PROFILES = {"vgg19": "VGG-19", "resnet50": "ResNet-50", "gpt2": "GPT-2"}
 
@@ -23,46 +22,44 @@ FAST_SETTINGS = [
 ]
 
 
-@dataclass(frozen=True)
-class Part:
-    name: str
-    setting: Setting
-    #: For bench/pytorch/job.py; or for gradwire-bench, if the part is a rung of the ladder.
-    arguments: str
-    with_horovod: bool = False
-    rung: str | None = None
-    variables: tuple[str, ...] = ()
-
-    def command(self, program: Path, horovod: Path | None) -> list[str]:
-        started = [str(program)] if self.rung else script_command("pytorch/job.py", program)
-        variables = ["env", *self.variables] if self.variables else []
-        guest = ["--horovod", str(horovod)] if horovod and self.with_horovod else []
-        return [*self.setting.launcher(), *variables, *started, *self.arguments.split(), *guest]
+def _allreduce(setting: Setting, arguments: str, suffix: str = "") -> Case:
+    return Case(
+        f"allreduce-{setting.name}{suffix}",
+        setting,
+        f"allreduce {arguments}",
+        script=JOB,
+        with_horovod=True,
+    )
 
 
-def _allreduce(setting: Setting, arguments: str, suffix: str = "") -> Part:
-    return Part(f"allreduce-{setting.name}{suffix}", setting, f"allreduce {arguments}", True)
-
-
-def _replay(setting: Setting, profile: str, options: str) -> Part:
+def _replay(setting: Setting, profile: str, options: str, *targets: Target) -> Case:
     arguments = f"step replay-{profile} {options}"
-    return Part(f"replay-{profile}-{setting.link}", setting, arguments, with_horovod=True)
+    return Case(
+        f"replay-{profile}-{setting.link}", setting, arguments, targets, JOB, with_horovod=True
+    )
 
 
-def _rung(name: str, rung: str, options: str, *variables: str) -> Part:
+def _rung(name: str, rung: str, options: str, *variables: str) -> Case:
     arguments = f"replay --link-rate 119.5 --steps 1 -n 3 {options}"
-    return Part(f"ladder-{name}", FAST, arguments, rung=rung, variables=variables)
+    return Case(f"ladder-{name}", FAST, arguments, rung=rung, variables=variables)
 
 
-def _converge(task: str, seed: int, entrants: str) -> Part:
-    return Part(f"{task}-seed{seed}", SLOW, f"converge {task} --seed {seed} --with {entrants}")
+def _converge(task: str, seed: int, entrants: str) -> Case:
+    return Case(
+        f"{task}-seed{seed}", SLOW, f"converge {task} --seed {seed} --with {entrants}", script=JOB
+    )
 
 
-def _learn(task: str, setting: Setting, entrant: str, steps: int, seed: int = 0) -> Part:
+def _learn(task: str, setting: Setting, entrant: str, steps: int, seed: int = 0) -> Case:
     where = "" if setting.link == "none" else f"-{setting.link}"
     name = f"learn-{task}-{re.sub('[:,]', '-', entrant)}-{steps}-seed{seed}{where}"
-    return Part(name, setting, f"learn {task} --steps {steps} --seed {seed} --with {entrant}")
+    return Case(
+        name, setting, f"learn {task} --steps {steps} --seed {seed} --with {entrant}", script=JOB
+    )
 
+
+#: How many times sooner gradwire must reach the GPT's dense loss than DDP, and than any other peer.
+SOONER = {GPT_SETTINGS[0]: (5, 1.5), GPT_SETTINGS[1]: (20, 1.5)}
 
 #: An entrant, its steps, and the seeds that run on unlimited links. The first is the measure.
 _RECIPES = [
@@ -92,8 +89,8 @@ _CODECS = "overlap:2bit:0.5 overlap:topk:0.01"
 _CNN_CODECS = "powersgd:1 powersgd:4 gradwire:topk:0.01 gradwire:topk:0.05"
 _LSTM_CODECS = "powersgd:4 gradwire:topk:0.01"
 
-PARTS = [
-    Part("embedding", Setting(4, link="1gbit"), "embedding"),
+CASES = [
+    Case("embedding", Setting(4, link="1gbit"), "embedding", script=JOB),
     *(_allreduce(setting, "4 4K 256K 1M 4M 32M 256M") for setting in FAST_SETTINGS),
     *(_allreduce(setting, "4 4K 256K 1M 4M") for setting in SLOW_SETTINGS),
     *(
@@ -110,8 +107,9 @@ PARTS = [
     _rung("fifo", "Slicing and overlap, without priority", "--schedule fifo"),
     *(
         _replay(FAST, profile,
-                f"--rounds 3 --samples 1 --with {_DDP} gradwire overlap {_CODECS}")
-        for profile in PROFILES
+                f"--rounds 3 --samples 1 --with {_DDP} gradwire overlap {_CODECS}",
+                over_gloo(factor, overlap=True))
+        for profile, factor in zip(PROFILES, (1.28, 1.28, 1.1), strict=True)
     ),
     _converge("lstm", 0, f"ddp:1 fp16:1 {_LSTM_CODECS}"),
     *(_converge("cnn", seed, _CNN_CODECS) for seed in (1, 2)),
@@ -121,8 +119,10 @@ PARTS = [
         for seed in seeds
     ),
     *(_learn("gpt", *race) for race in _RACES),
-    Part("step-gpt-100mbit", GPT_SETTINGS[0], f"step gpt --rounds 5 --samples 1 --with {_TIMED}"),
-    Part("step-gpt-10mbit", GPT_SETTINGS[1], f"step gpt --rounds 3 --samples 1 --with {_TIMED}"),
+    Case("step-gpt-100mbit", GPT_SETTINGS[0], f"step gpt --rounds 5 --samples 1 --with {_TIMED}",
+         script=JOB),
+    Case("step-gpt-10mbit", GPT_SETTINGS[1], f"step gpt --rounds 3 --samples 1 --with {_TIMED}",
+         script=JOB),
     *(
         _learn("distilgpt2", Setting(2, link="none"), entrant, 100)
         for entrant in ("ddp:25", "gradwire:int4", "local:20:int2")

@@ -1,16 +1,16 @@
-"""Reads the parts' result files, and sums their samples up."""
+"""Reads the cases' result files, and sums their samples up."""
 
 import json
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from comparison.launch import Setting
-from comparison.parts import PARTS, Part
-
-Row = dict[str, Any]
+from registry.case import Case, Row, Target, Verdict
+from registry.cases import CASES
+from registry.comparisons import CASES as COMPARISONS
+from registry.comparisons import SOONER
+from registry.launch import Setting
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,38 @@ class Figure:
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        files = [(part, folder / f"{part.name}.json") for part in PARTS]
-        self.reports = [(part, read(file)) for part, file in files if file.exists()]
+        files = [(case, folder / f"{case.name}.json") for case in CASES]
+        self.reports = [(case, read(file)) for case, file in files if file.exists()]
+
+    def verdicts(self) -> list[Verdict]:
+        """On every target, also those whose cases have no results."""
+        rows = {case.name: report["results"] for case, report in self.reports}
+        found = [
+            each.judge(case.name, rows.get(case.name)) for case in CASES for each in case.targets
+        ]
+        for setting, factors in SOONER.items():
+            times = {
+                name: each["steps"] * each["step_seconds"]
+                for name, each in self.finishers(setting).items()
+            }
+            ours = [times.pop(name) for name in list(times) if name.startswith("gradwire")]
+            peers = {
+                "DDP": times.pop("DDP", None),
+                "the best other peer": min(times.values(), default=None),
+            }
+            for (peer, seconds), factor in zip(peers.items(), factors, strict=True):
+                target = Target(f"times sooner than {peer}", lambda rows: rows[0]["sooner"], factor)
+                row = [{"sooner": seconds / min(ours)}] if ours and seconds else None
+                found.append(target.judge(f"learn-gpt, {setting}", row))
+        return found
 
     def rows(self, work: str) -> Iterator[tuple[Setting, Row]]:
-        for part, report in self.reports:
-            yield from ((part.setting, r) for r in report["results"] if r.get("work") == work)
+        """Of the comparisons. The cases that only have targets measure some of the same work."""
+        for case, report in (each for each in self.reports if each[0] in COMPARISONS):
+            yield from ((case.setting, r) for r in report["results"] if r.get("work") == work)
 
-    def rungs(self) -> list[tuple[Part, list[Row]]]:
-        return [(part, report["results"]) for part, report in self.reports if part.rung]
+    def rungs(self) -> list[tuple[Case, list[Row]]]:
+        return [(case, report["results"]) for case, report in self.reports if case.rung]
 
     def steps(self, setting: Setting, work: str) -> dict[str, Figure]:
         """Each contender's seconds; of DDP's bucket sizes, only the best."""

@@ -54,18 +54,19 @@ class Setting:
         return [*slots, *trip, netlab, str(self.hosts), self.link] if self.link else []
 
 
-def python() -> Path:
-    """The interpreter of the environment that scripts/setup keeps, or failing that this one."""
+def python(environment: str = "venv") -> Path:
+    """The interpreter of an environment that the scripts keep, or failing that this one."""
     caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     cache = Path(os.environ.get("GW_CACHE", caches / "gradwire"))
-    kept = Path(os.environ.get("GW_VENV", cache / "venv")) / "bin" / "python"
+    chosen = os.environ.get("GW_VENV") if environment == "venv" else None
+    kept = Path(chosen or cache / environment) / "bin" / "python"
     return kept if kept.exists() else Path(sys.executable)
 
 
-def script_command(script: str, program: Path) -> list[str]:
+def script_command(script: str, program: Path, environment: str) -> list[str]:
     """Runs a Python program under bench/, on the package that is staged beside `program`."""
     staged = f"PYTHONPATH={program.parents[1] / 'python'}"
-    return ["env", staged, str(python()), str(ROOT / "bench" / script)]
+    return ["env", staged, str(python(environment)), str(ROOT / "bench" / script)]
 
 
 def declare_tries(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +77,7 @@ def declare_tries(parser: argparse.ArgumentParser) -> None:
 def run(command: list[str], result_file: Path, seconds: int, tries: int) -> Job:
     """Keeps the try that the hypervisor disturbed least, whatever its figures. A failure ends it.
 
-    The result file gains `stolen_percent`. The job's output and its errors are in `stdout`.
+    The result file gains `stolen_percent` and `processor`. `stdout` has the job's errors too.
     """
     tried = []
     for _ in range(tries):
@@ -89,8 +90,19 @@ def run(command: list[str], result_file: Path, seconds: int, tries: int) -> Job:
         if tried[-1][0] <= CALM_PERCENT:
             break
     stolen, job, report = min(tried, key=lambda each: each[0])
-    result_file.write_text(json.dumps(json.loads(report) | {"stolen_percent": stolen}) + "\n")
+    facts = {"stolen_percent": stolen, "processor": _processor()}
+    result_file.write_text(json.dumps(json.loads(report) | facts) + "\n")
     return job
+
+
+def _processor() -> str:
+    """A virtual machine may give only the maker's name. Then the numbers tell the rest."""
+    listed = subprocess.run(
+        ["lscpu", "--json"], env={**os.environ, "LC_ALL": "C"}, capture_output=True, check=True
+    )
+    facts = {each["field"]: each["data"] for each in json.loads(listed.stdout)["lscpu"]}
+    family = f"family {facts.get('CPU family:')}, model {facts.get('Model:')}"
+    return f"{facts.get('Model name:')} ({family}), {len(os.sched_getaffinity(0))} cores"
 
 
 def _ticks() -> list[int]:

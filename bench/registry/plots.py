@@ -6,9 +6,9 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from comparison.parts import FAST, GPT_SETTINGS, PROFILES, SLOW
-from comparison.results import Results, seconds_of
-from comparison.tables import size
+from registry.comparisons import FAST, GPT_SETTINGS, PROFILES, SLOW
+from registry.results import Results, seconds_of
+from registry.tables import size
 
 OURS, PEERS = "#0b62a4", "#9aa0a6"
 QUALITIES = {"cnn": "CNN: test accuracy", "lstm": "LSTM: held-out perplexity"}

@@ -1,1 +1,0 @@
-"""The parts of bench/compare: what it runs, how, and the tables and plots that it makes."""

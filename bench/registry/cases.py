@@ -1,0 +1,5 @@
+"""The registry."""
+
+from registry import comparisons, targets
+
+CASES = [*targets.CASES, *comparisons.CASES]
