@@ -11,6 +11,7 @@
 
 #include "collectives/fabric.hpp"
 #include "collectives/task.hpp"
+#include "common/time.hpp"
 
 namespace gradwire {
 
@@ -30,6 +31,7 @@ struct Traffic {
   int hops = 1;
   std::size_t bytes_before_compression = 0;
   std::size_t bytes_after_compression = 0;
+  Duration in_codecs{};
 };
 
 class Exchange {

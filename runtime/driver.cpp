@@ -219,7 +219,8 @@ bool Driver::wait(const std::function<bool()>& done, Duration limit) {
       something_ended_.notify_all();
     }
     const TimePoint end = Clock::now();
-    state_->coordinator.stats().seconds_blocked += to_seconds(end - std::exchange(now, end));
+    seconds_blocked_.store(seconds_blocked() + to_seconds(end - std::exchange(now, end)),
+                           std::memory_order_relaxed);
     const bool pending = state_->coordinator.poll_hint().mode != PollHint::kIdle;
     lock.unlock();
     if (--blocked_callers_ == 0 && (pending || has_queued_)) idle_bell_.ring();

@@ -49,6 +49,9 @@ class Driver {
   [[nodiscard]] const Connection& connection() const { return state_->connection; }
   [[nodiscard]] const Topology& topology() const { return state_->coordinator.topology(); }
   [[nodiscard]] gpu::Port& gpu() const { return state_->coordinator.gpu(); }
+  [[nodiscard]] double seconds_blocked() const {
+    return seconds_blocked_.load(std::memory_order_relaxed);
+  }
 
  private:
   // Leaked after a failure, for the sake of transfers that could not be cancelled.
@@ -95,6 +98,8 @@ class Driver {
   std::atomic<bool> wake_was_wasted_ = false;
   std::atomic<bool> lingering_ = false;
   std::atomic<int> blocked_callers_ = 0;
+  /// Written under the lock.
+  std::atomic<double> seconds_blocked_ = 0;
   std::atomic<bool> stopping_ = false;
   std::unique_ptr<std::thread> thread_;
 };

@@ -11,7 +11,9 @@ using Length = std::uint32_t;
 
 // Calls visit(run, blocks) for each run, with that run's block from every list.
 template <class Visit>
-void read_lists(std::span<const CodedRun> runs, Reducer::Blocks lists, Visit visit) {
+void read_lists(std::span<const CodedRun> runs, Reducer::Blocks lists, Traffic& traffic,
+                Visit visit) {
+  const TimePoint start = std::chrono::steady_clock::now();  // only for the counters
   std::vector<WireReader> readers(lists.begin(), lists.end());
   std::vector<ConstBytes> blocks(lists.size());
   for (const CodedRun& run : runs) {
@@ -21,6 +23,7 @@ void read_lists(std::span<const CodedRun> runs, Reducer::Blocks lists, Visit vis
     visit(run, Reducer::Blocks(blocks));
   }
   for (const WireReader& reader : readers) reader.finish();
+  traffic.in_codecs += std::chrono::steady_clock::now() - start;
 }
 
 }  // namespace
@@ -52,7 +55,7 @@ template <class Write>
 ConstBytes CodedReducer::write_list(int part, Level level, Blocks lists, Write write) {
   const Bytes room = room_for(part, level);
   std::size_t used = 0;
-  read_lists(runs_of(part), lists, [&](const CodedRun& run, Blocks blocks) {
+  read_lists(runs_of(part), lists, exchange_.traffic(), [&](const CodedRun& run, Blocks blocks) {
     const auto length =
         static_cast<Length>(write(run, blocks, room.subspan(used + sizeof(Length))));
     std::memcpy(&room[used], &length, sizeof(Length));
@@ -79,11 +82,12 @@ ConstBytes CodedReducer::merge(int part, Blocks ranks) {
 }
 
 void CodedReducer::finish(int part, Blocks blocks) {
-  read_lists(runs_of(part), blocks, [this](const CodedRun& run, Blocks of_run) {
-    if (run.output == nullptr) return;
-    reduction_.codec->decode(of_run, run.range.count, reduction_.finish, reduction_.dtype,
-                             run.output);
-  });
+  read_lists(runs_of(part), blocks, exchange_.traffic(),
+             [this](const CodedRun& run, Blocks of_run) {
+               if (run.output == nullptr) return;
+               reduction_.codec->decode(of_run, run.range.count, reduction_.finish,
+                                        reduction_.dtype, run.output);
+             });
 }
 
 ConstBytes CodedReducer::conclude(int part, Blocks blocks) {

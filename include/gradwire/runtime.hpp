@@ -30,6 +30,11 @@ struct Stats {
   double seconds_blocked = 0;
   /// Time in which slices of collectives were in flight, which no late rank adds to.
   double seconds_in_transfer = 0;
+  /// The part of that in which this host's processor ran their codecs.
+  double seconds_in_codecs = 0;
+  /// As last measured: this rank's share of the link to other hosts, and the longest round trip.
+  double link_bytes_per_second = 0;
+  double round_trip_seconds = 0;
   /// For each rank of the job, the operations and store rounds that it was the last to submit to.
   std::vector<std::uint64_t> times_last{};
 
@@ -83,6 +88,8 @@ class Runtime : public Group {
   void stop_timeline();
 
   [[nodiscard]] Stats stats() const;
+  /// That of stats(), without waiting for the lock that it takes.
+  [[nodiscard]] double seconds_blocked() const;
   [[nodiscard]] Info info() const;
   /// Adds a plugin's line to this rank's log, at the level `info`.
   void log(const std::string& line) const;

@@ -211,9 +211,17 @@ void Runtime::remove_group(const Group& group) {
 
 Stats Runtime::stats() const {
   Stats stats;
-  driver_->with_coordinator([&](Coordinator& coordinator) { stats = coordinator.stats(); });
+  driver_->with_coordinator([&](Coordinator& coordinator) {
+    stats = coordinator.stats();
+    if (coordinator.shape().hosts == 1) return;
+    stats.link_bytes_per_second = coordinator.window().pacer().link_rate();
+    stats.round_trip_seconds = 2 * to_seconds(coordinator.longest_delay());
+  });
+  stats.seconds_blocked = seconds_blocked();
   return stats;
 }
+
+double Runtime::seconds_blocked() const { return driver_->seconds_blocked(); }
 
 void Runtime::log(const std::string& line) const {
   driver_->connection().log(Severity::kInfo, line);

@@ -271,6 +271,7 @@ void Executor::retire(std::unique_ptr<InFlight>& place) {
   stats.bytes_sent_between_hosts += traffic.link_sent_bytes;
   stats.bytes_before_compression += traffic.bytes_before_compression;
   stats.bytes_after_compression += traffic.bytes_after_compression;
+  stats.seconds_in_codecs += to_seconds(traffic.in_codecs);
 
   for (const Segment& segment : ended->slice.segments) {
     const auto found = running_.find(segment.operation);

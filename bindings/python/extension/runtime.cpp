@@ -43,6 +43,9 @@ nb::dict stats(const Runtime& runtime) {
   result["negotiation_bytes"] = counters.negotiation_bytes;
   result["seconds_blocked"] = counters.seconds_blocked;
   result["seconds_in_transfer"] = counters.seconds_in_transfer;
+  result["seconds_in_codecs"] = counters.seconds_in_codecs;
+  result["link_bytes_per_second"] = counters.link_bytes_per_second;
+  result["round_trip_seconds"] = counters.round_trip_seconds;
   result["times_last"] = counters.times_last;
   const int last = counters.most_often_last();
   result["most_often_last"] = last < 0 ? std::nullopt : std::optional(last);
@@ -75,6 +78,7 @@ void bind_runtime(nb::module_& module) {
       .def("new_group", &Runtime::new_group, WithoutGil())
       .def("remove_group", &Runtime::remove_group, WithoutGil())
       .def("stats", &stats)
+      .def("seconds_blocked", &Runtime::seconds_blocked)
       .def("info", &info)
       .def("log", &Runtime::log)
       .def("start_timeline", &Runtime::start_timeline, WithoutGil())

@@ -22,6 +22,7 @@ with importing("accelerate"):
     from torch import Tensor, nn
 
     from gradwire.torch.ops.compression import CompressionChoice
+    from gradwire.torch.report.report import Report
     from gradwire.torch.trainers.checkpoints import whole_state_dict
     from gradwire.torch.trainers.optimizers import Optimizers, Options, Ours
     from gradwire.torch.trainers.resuming import Resuming
@@ -148,6 +149,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         raise gw.InvalidArgument(
             "join_uneven_inputs needs DDP: keep even_batches=True, or call gradwire.torch.join()"
         )
+
+    def report(self) -> Report:
+        """Collective. Where the recent steps' time went, and the change that would help most."""
+        return self._ours.report()
+
+    def new_figures(self) -> dict[str, float]:
+        """The numbers of the report that is made every 50 steps, once for each."""
+        return self._ours.new_figures()
+
+    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().log({**values, **self.new_figures()}, *args, **kwargs)
 
     def synchronize(self) -> None:
         """Collective. Afterwards all ranks hold one model, also under local steps."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from gradwire import _core
+from gradwire import _core, spans
 
 _T = TypeVar("_T", covariant=True)
 _U = TypeVar("_U")
@@ -41,7 +41,7 @@ class Handle(Generic[_T]):
     def wait(self) -> _T:
         """Blocks until the operations end, then returns the result or raises the first error."""
         for operation in self.operations:
-            operation.wait()
+            _wait(operation, operation.wait)
         return self._outcome()
 
     # Horovod's sparse handles are functions.
@@ -55,14 +55,14 @@ class Handle(Generic[_T]):
         """
         address = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
         for operation in self.operations:
-            operation.wait_on(address)
+            _wait(operation, operation.wait_on, address)
         return self._outcome()
 
     def wait_for(self, seconds: float) -> bool:
         """Blocks for at most `seconds`, and returns done(). Raises no error of the operations."""
         deadline = time.monotonic() + seconds
         for operation in self.operations:
-            if not operation.wait_for(seconds):
+            if not _wait(operation, operation.wait_for, seconds):
                 return False
             seconds = max(deadline - time.monotonic(), 0)
         return True
@@ -112,6 +112,13 @@ class Handle(Generic[_T]):
             self._result = make_result()
             self._make_result = None
         return self._result
+
+
+def _wait(operation: _core.Handle, wait: Callable[..., _U], *arguments: object) -> _U:
+    if not spans.is_recording() or operation.done():
+        return wait(*arguments)
+    with spans.record("gradwire wait"):
+        return wait(*arguments)
 
 
 def together(handles: Sequence[Handle[_U]]) -> Handle[list[_U]]:

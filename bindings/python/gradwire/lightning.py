@@ -22,6 +22,7 @@ with importing("lightning"):
 
     from gradwire.torch.ops.compression import CompressionChoice
     from gradwire.torch.optim.slots import parameters_of
+    from gradwire.torch.report.report import Report
     from gradwire.torch.trainers.checkpoints import whole_state_dict
     from gradwire.torch.trainers.optimizers import Optimizers, Options, Ours
     from gradwire.torch.trainers.resuming import Resuming
@@ -58,6 +59,10 @@ class _Synchronizing(lightning.Callback):
 
     def __init__(self, optimizers: Optimizers) -> None:
         self._optimizers = optimizers
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: object) -> None:
+        for logger in trainer.loggers if (figures := self._optimizers.new_figures()) else ():
+            logger.log_metrics(figures, trainer.global_step)
 
     def on_validation_start(self, *_: object) -> None:
         self._optimizers.synchronize(buffers=True)
@@ -132,6 +137,10 @@ class GradwireStrategy(DDPStrategy):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": gw.size(), "rank": gw.rank()}
+
+    def report(self) -> Report:
+        """Collective, during fit(). Where the recent steps' time went, and what would help most."""
+        return self._ours.report()
 
     def configure_ddp(self) -> None:
         assert self.model is not None

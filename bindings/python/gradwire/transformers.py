@@ -16,6 +16,7 @@ with importing("transformers"):
 
     from gradwire.accelerate import Accelerator, refuse, start
     from gradwire.torch.ops.compression import CompressionChoice
+    from gradwire.torch.report.report import Report
     from gradwire.torch.trainers.optimizers import Options
     from gradwire.torch.trainers.resuming import Resuming
 
@@ -100,6 +101,15 @@ class Trainer(transformers.Trainer):
         if self._resuming and (folder := self._resuming.last_checkpoint()):
             resume_from_checkpoint = str(next(folder.glob("**/checkpoint-*")))
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def report(self) -> Report:
+        """Collective. Where the recent steps' time went, and the change that would help most."""
+        return self.accelerator.report()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self.accelerator.new_figures())
+        super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.synchronize()

@@ -203,3 +203,17 @@ def test_options_are_not_lost_on_an_optimizer_that_is_wrapped_already():
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1))
     with pytest.raises(gw.InvalidArgument, match="pass a plain one"):
         Accelerator(compression="int4").prepare(model, optimizer)
+
+
+def test_the_report_is_logged_with_the_scripts_next_values(monkeypatch):
+    accelerator, model, logged = Accelerator(), torch.nn.Linear(1, 1), []
+    monkeypatch.setattr(accelerate.Accelerator, "log", lambda _, values: logged.append(values))
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    for step in range(60):
+        accelerator.backward(model(torch.ones(1, device=accelerator.device)).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        if gw.rank() == 0:
+            accelerator.log({"step": step})
+    reports = [each for each in logged if "gradwire/step_seconds" in each]
+    assert len(reports) == (gw.rank() == 0)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import toy_language as toy
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
@@ -147,3 +148,21 @@ def test_the_stock_trainer_with_a_distributed_optimizer_equals_one_process():
     trainer().fit(module, DataLoader(toy.passages()[gw.rank() :: gw.size()], toy.BATCH))
     expected, _ = toy.trained_alone(toy.llama(0), toy.passages(), witness.batches())
     toy.assert_close(module.llama, expected)
+
+
+def test_the_report_is_logged(tmp_path):
+    class Small(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    logger = CSVLogger(tmp_path, name="", version="")
+    run = trainer(strategy=GradwireStrategy(), logger=logger, accumulate_grad_batches=1)
+    run.fit(Small(), DataLoader(torch.ones(60 * gw.size(), 1)))
+    assert gw.rank() != 0 or "gradwire/link_wait_seconds" in (tmp_path / "metrics.csv").read_text()

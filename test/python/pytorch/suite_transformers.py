@@ -135,3 +135,15 @@ def test_the_stock_trainer_trains_together_once_ours_is_imported(shared_folder):
 def test_what_it_cannot_honour_is_refused_by_name(shared_folder, setting, name):
     with pytest.raises(gw.InvalidArgument, match=name):
         Trainer(toy.llama(), arguments(shared_folder, **setting))
+
+
+def test_the_report_is_logged_among_the_losses(shared_folder):
+    data = [{"input_ids": torch.tensor([gw.rank()]), "labels": torch.zeros(1)}] * 60
+    settings = arguments(
+        shared_folder, max_steps=60, logging_steps=10, gradient_accumulation_steps=1
+    )
+    trainer = Trainer(Sum(), settings, train_dataset=data)
+    trainer.train()
+    (entry,) = [each for each in trainer.state.log_history if "gradwire/steps" in each]
+    assert entry["loss"] > 0 and entry["gradwire/step_seconds"] > 0
+    assert trainer.report().bytes_sent > 0

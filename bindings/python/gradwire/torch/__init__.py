@@ -82,6 +82,7 @@ from gradwire.torch.horovod.reduce_op import Adasum, Average, Max, Min, Product,
 from gradwire.torch.horovod.state import broadcast_optimizer_state, broadcast_parameters
 from gradwire.torch.horovod.sync_batch_norm import SyncBatchNorm
 from gradwire.torch.ops.compression import Compression
+from gradwire.torch.report.report import Report
 from gradwire.torch.store.collection import ShardedEmbeddingCollection
 from gradwire.torch.store.embedding import ShardedEmbedding, ShardedEmbeddingBag
 from gradwire.torch.store.optimizer import StoreOptimizer
@@ -98,6 +99,7 @@ __all__ = [
     "Min",
     "ProcessSet",
     "Product",
+    "Report",
     "ShardedEmbedding",
     "ShardedEmbeddingBag",
     "ShardedEmbeddingCollection",

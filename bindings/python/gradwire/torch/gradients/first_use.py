@@ -51,12 +51,13 @@ class FirstUse(watch.Watcher):
         parameters: Iterable[Tensor],
         commit: Callable[[], None],
         at_once: Iterable[Tensor] = (),
-    ) -> None:
+    ) -> list[Tensor]:
         """Makes updates pending, given in their expected order of use, and runs `commit`.
 
         If this is interrupted, neither has happened. Reading the values of `parameter.grad` counts
         as a use. Dropping it does not, and zeroing it takes effect after the update, so
-        zero_grad() never waits. Those that cannot be watched, or are in `at_once`, are updated now.
+        zero_grad() never waits. Those that cannot be watched, or are in `at_once`, are updated now
+        and returned.
         """
         listed = list(parameters)
         watch.finish(listed)  # another optimizer may have stepped them
@@ -69,6 +70,7 @@ class FirstUse(watch.Watcher):
                 self._add(_Update(parameter, parameter.grad, parameter.numel()))
             if exposed:
                 self._update([self._pending[id(parameter)] for parameter in exposed])
+        return exposed
 
     def finish_all(self) -> None:
         if self._pending:

@@ -64,8 +64,9 @@ class Reducer(hooks.Owner):
         #: The reduction of the gradients as they are, until a step uses it.
         self.reduction: Reduction | None = None
 
-        #: Called when this rank joins.
-        self.on_join: Callable[[], None] = lambda: None
+        #: Called when this rank joins, and as a backward pass begins.
+        self.on_join: list[Callable[[], None]] = []
+        self.on_pass: Callable[[], None] = lambda: None
         #: An edit of the reduced gradients that has been left to the step, if that comes first.
         self.before_next_pass: Callable[[], None] | None = None
 
@@ -166,6 +167,7 @@ class Reducer(hooks.Owner):
         self._before_pass, self._sends_early, self._was_reduced_in_pass = None, False, False
         if not gw.is_initialized():
             return
+        self.on_pass()
         if edit := self.before_next_pass:
             self.before_next_pass = None
             edit()
@@ -265,7 +267,8 @@ class Reducer(hooks.Owner):
     def before_join(self, group: gw.Group) -> None:
         if group is self.rules.group:
             self._embeddings.start_over()
-            self.on_join()
+            for listener in self.on_join:
+                listener()
         self._reductions_in_step, self._last_stepped = 0, None
         if self._replicas is not None:
             self._replicas.start_over()

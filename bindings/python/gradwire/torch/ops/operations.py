@@ -9,6 +9,7 @@ from torch import Tensor
 import gradwire as gw
 from gradwire.handle import Handle
 from gradwire.torch.ops.compression import EXACT, Codec
+from gradwire.torch.ops.profiling import traced
 from gradwire.torch.ops.tensors import bits_of, handle_of, is_lazy_view, memory_of, output_of
 
 #: A priority above every gradient's, for the small operations that their results wait for.
@@ -49,7 +50,7 @@ def allreduce(
     operation = group.native.allreduce_async(
         source, target, name, priority, op, prescale, postscale, codec.native, in_norm
     )
-    return handle_of(operation, source, lambda: _deliver(result, out))
+    return traced(handle_of(operation, source, lambda: _deliver(result, out)), "allreduce", name)
 
 
 def squared_norm(
@@ -67,7 +68,7 @@ def broadcast(
     source, result = bits_of(tensor), _place_for(tensor, out)
     target = source if result is tensor else bits_of(result)
     operation = group.native.broadcast_async(source, target, name, 0, root)
-    return handle_of(operation, source, lambda: _deliver(result, out))
+    return traced(handle_of(operation, source, lambda: _deliver(result, out)), "broadcast", name)
 
 
 def allgather(
@@ -77,13 +78,17 @@ def allgather(
     source = bits_of(tensor)
     rows = source.unsqueeze(0) if tensor.ndim == 0 else source
     operation = group.native.allgather_async(rows, None, name, priority)
-    return handle_of(operation, tensor, lambda: output_of(operation, tensor))
+    return traced(
+        handle_of(operation, tensor, lambda: output_of(operation, tensor)), "allgather", name
+    )
 
 
 def alltoall(group: gw.Group, tensor: Tensor, splits: list[int], name: str = "") -> Handle[Tensor]:
     """Sends the next splits[r] rows to each rank r; with no splits, equal shares."""
     operation = group.native.alltoall_async(bits_of(tensor), None, name, 0, splits)
-    return handle_of(operation, tensor, lambda: output_of(operation, tensor))
+    return traced(
+        handle_of(operation, tensor, lambda: output_of(operation, tensor)), "alltoall", name
+    )
 
 
 def reduce_scatter(
@@ -102,19 +107,21 @@ def reduce_scatter(
         whole = reduce_scatter(group, _scaled(source, prescale), name, _summing(op))
         return whole.then(lambda total: _scaled(total, postscale, divisor))
     operation = group.native.reduce_scatter_async(source, None, name, 0, op, prescale, postscale)
-    return handle_of(operation, tensor, lambda: output_of(operation, tensor))
+    return traced(
+        handle_of(operation, tensor, lambda: output_of(operation, tensor)), "reduce_scatter", name
+    )
 
 
 def send(group: gw.Group, tensor: Tensor, to: int, tag: int) -> Handle[Tensor]:
     operation = group.native.send_async(bits_of(tensor), to, tag, 0)
-    return handle_of(operation, tensor, lambda: tensor)
+    return traced(handle_of(operation, tensor, lambda: tensor), "send")
 
 
 def recv(group: gw.Group, out: Tensor, source: int | None, tag: int) -> Handle[Tensor]:
     """From the rank at position `source`, or from any."""
     result = _place_for(out, out)
     operation = group.native.recv_async(bits_of(result), source, tag)
-    return handle_of(operation, out, lambda: _deliver(result, out))
+    return traced(handle_of(operation, out, lambda: _deliver(result, out)), "recv")
 
 
 def gather_numbers(

@@ -202,6 +202,15 @@ def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
 BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
 
 
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def record_until(name: str, future: torch.futures.Future[None]) -> None:
+    """Starts a profiler's span that ends with the future, on whatever thread sets that."""
+    with torch.profiler.record_function(name) as span:
+        span._call_end_callbacks_on_future(future)
+
+
 class ModuleWithNotes(nn.Module):
     """Has entries in its state_dict that are no parameters or buffers, and that a file may lack."""
 

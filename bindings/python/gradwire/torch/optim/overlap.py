@@ -52,11 +52,17 @@ class DeferredStep:
         unscale: Tensor | None,
         clip: Clip | None,
         commit: Callable[[], None],
-    ) -> None:
-        """Defers the step on the reduction's gradients, and their unscaling and clipping."""
+    ) -> bool:
+        """Defers the step on the reduction's gradients, and their unscaling and clipping.
+
+        Returns whether most of the elements could wait.
+        """
         parameters = self._updates.prepare(optimizer, reduction, unscale, clip)
         aliased = [p for each in reduction.transfers if each.is_aliased() for p in each.parameters]
-        self.first_use.watch(order.sorted(parameters), commit, aliased)
+        updated = self.first_use.watch(order.sorted(parameters), commit, aliased)
+        return not updated or 2 * sum(each.numel() for each in updated) < sum(
+            each.numel() for each in parameters
+        )
 
 
 class _Updates:

@@ -22,8 +22,11 @@ from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.tensors import result_on
 from gradwire.torch.optim.overlap import DeferredStep, updates_separately
 from gradwire.torch.optim.slots import Slots, is_table, parameters_of
+from gradwire.torch.report.meter import Meter
 
 Closure = Callable[[], Any]
+
+_HOOKED = "a hook before the optimizer's step may read the gradients"
 
 
 class Stepper:
@@ -41,7 +44,15 @@ class Stepper:
         self._deferred: DeferredStep | None = None
         self._unscale: tuple[Reduction, Tensor] | None = None
         self._has_just_deferred = self._is_promised = False
+        self._overlap_off: str | None = None
+        self.meter = Meter(rules.group, f"{self.reducer.residuals.prefix}(report)")
+        self.reducer.on_pass = self.meter.before_pass
+        self.reducer.on_join.append(self.meter.before_join)
+        self._never_defers = "overlap_forward was not given" if model is None else None
         if model is not None and not updates_separately(wrapped):
+            self._never_defers = (
+                f"{type(wrapped).__name__} cannot update a few parameters at a time"
+            )
             warnings.warn(
                 f"{type(wrapped).__name__} will update in step(), with no overlap. If it treats "
                 "each parameter on its own, set its `updates_parameters_separately = True`",
@@ -61,7 +72,7 @@ class Stepper:
         if slots.auto is None and slots.has_auto and rules.group.rank() >= 0:
             name = f"{self.reducer.residuals.prefix}(auto)"
             slots.auto = Auto(rules.group, name, overlaps=self.defers)
-            self.reducer.on_join = slots.auto.before_join
+            self.reducer.on_join.append(slots.auto.before_join)
         return slots.auto
 
     def finish_updates(self) -> None:
@@ -101,11 +112,18 @@ class Stepper:
                 loss = closure()
             self.step(optimizer, update, None)
             return loss
-        if self._wait_or_defer(optimizer, closure):
-            return None
-        loss = update() if closure is None else update(lambda: self._evaluate(optimizer, closure))
-        self._end_step(optimizer)
+        loss = None
+        if not self._wait_or_defer(optimizer, closure):
+            loss = (
+                update() if closure is None else update(lambda: self._evaluate(optimizer, closure))
+            )
+            self._end_step(optimizer)
+        self._time_step(optimizer)
         return loss
+
+    @private.never_compiled
+    def _time_step(self, optimizer: Optimizer) -> None:
+        self.meter.end_step(self._overlap_off, lambda: parameters_of(optimizer))
 
     @private.never_compiled
     def _wait_or_defer(self, optimizer: Optimizer, closure: Closure | None) -> bool:
@@ -120,12 +138,14 @@ class Stepper:
         if (auto := self.find_auto()) is not None:
             auto.before_step()
         if closure is not None:
+            self._overlap_off = self._never_defers or _HOOKED
             return False
         clip = self._find_clip(loss_scale.calling_scaler())
         reduction, unscale = self.reducer.reduction, None
         if self._unscale is not None and self._unscale[0] is reduction:
             unscale = self._unscale[1]
-        if reduction is None or (unscale is None and not self._may_defer(optimizer)):
+        self._overlap_off = self._obstacle(optimizer) if unscale is None else None
+        if reduction is None or not self.defers or self._overlap_off:
             _finish(reductions)
             if clip is not None:
                 clip.apply(parameters_of(optimizer))
@@ -260,11 +280,21 @@ class Stepper:
             )
         return loss
 
-    def _may_defer(self, optimizer: Optimizer) -> bool:
+    def _obstacle(self, optimizer: Optimizer) -> str | None:
+        """Why this step cannot be deferred."""
         reduction, clip = self.reducer.reduction, self._clip
-        if not self.defers or self.reducer.lost or reduction is None or reduction.is_finished:
-            return False
-        return clip is None or not (clip.skips_step or _is_hooked(optimizer))
+        if not self.defers or reduction is None:
+            return self._never_defers
+        if self.reducer.lost:
+            return "a newer optimizer has taken some of its parameters"
+        if reduction.is_finished:
+            return (
+                "the gradients were read before step(), as by clip_grad_norm_, synchronize() or a "
+                "GradScaler; max_grad_norm= and grad_scaler= keep it"
+            )
+        if clip is not None and clip.skips_step:
+            return "the gradients were not finite"
+        return _HOOKED if clip is not None and _is_hooked(optimizer) else None
 
     def _defer(self, optimizer: Optimizer, reduction: Reduction, unscale: Tensor | None) -> None:
         def commit() -> None:
@@ -274,7 +304,12 @@ class Stepper:
         assert self._deferred is not None
         if self._clip is not None and self._slots.has_tables:  # their store updates them now
             self._clip.apply(filter(is_table, parameters_of(optimizer)))
-        self._deferred.start(optimizer, reduction, self.reducer.order, unscale, self._clip, commit)
+        order = self.reducer.order
+        if not self._deferred.start(optimizer, reduction, order, unscale, self._clip, commit):
+            self._overlap_off = (
+                "other tensors share the memory of most weights or gradients, as a kept "
+                "state_dict() does, or compiled code takes them from outside their modules"
+            )
 
     @private.never_compiled
     def _end_step(self, optimizer: Optimizer) -> None:

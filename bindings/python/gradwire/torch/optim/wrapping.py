@@ -3,12 +3,21 @@
 import functools
 import weakref
 from dataclasses import dataclass
-from typing import Any, Generic, NoReturn, TypeVar, cast
+from typing import Any, Generic, NoReturn, Protocol, TypeVar, cast
 
 from torch.optim import Optimizer
 from typing_extensions import Self
 
-_Helper = TypeVar("_Helper")
+from gradwire.torch.optim.slots import parameters_of
+from gradwire.torch.report.meter import Meter
+from gradwire.torch.report.report import Report
+
+
+class _Metered(Protocol):
+    meter: Meter
+
+
+_Helper = TypeVar("_Helper", bound=_Metered)
 _Added = TypeVar("_Added", bound="Wrapper[Any]")
 
 
@@ -29,6 +38,14 @@ class Wrapper(Optimizer, Generic[_Helper]):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("gradwire's optimizers cannot be copied or pickled: save the state_dict()")
 
+    def report(self) -> Report:
+        """Collective. Where the recent steps' time went, and the change that would help most."""
+        return self.meter.report(parameters_of(self._real))
+
+    @property
+    def meter(self) -> Meter:
+        return self._gradwire.helper.meter
+
     @property
     def _real(self) -> Self:
         return cast(Self, self._gradwire.optimizer())
@@ -42,7 +59,7 @@ class Wrapper(Optimizer, Generic[_Helper]):
             vars(self._gradwire.wrapped)[key] = vars(real)[key]
 
 
-def wrap(optimizer: Optimizer, added: type[_Added], helper: object) -> _Added:
+def wrap(optimizer: Optimizer, added: type[_Added], helper: _Metered) -> _Added:
     wrapper: _Added = object.__new__(_combined(added, type(optimizer)))  # type: ignore[arg-type]
     # A scheduler leaves its own `step` on the instance, which would bypass ours.
     vars(wrapper).update({key: value for key, value in vars(optimizer).items() if key != "step"})

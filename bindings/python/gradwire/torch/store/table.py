@@ -12,6 +12,7 @@ import gradwire as gw
 from gradwire.store import Key
 from gradwire.torch.gradients import steps
 from gradwire.torch.gradients.atomic import atomically
+from gradwire.torch.ops.profiling import traced
 from gradwire.torch.ops.tensors import result_on
 from gradwire.torch.store import pushes
 from gradwire.torch.store.anchor import Anchor
@@ -147,7 +148,7 @@ def pull_rows(lookups: Sequence[tuple[Table, Tensor]]) -> Iterator[tuple[Tensor,
             [ids for _, ids in due],
             [table.priority for table, _ in due],
         )
-        handles.update(zip(indexes, started, strict=True))
+        handles.update(zip(indexes, traced(started, "row_sparse_pull"), strict=True))
     for (_, ids), handle in zip(lookups, handles.values(), strict=True):
         assert handle is not None
         yield result_on(ids.device, handle)

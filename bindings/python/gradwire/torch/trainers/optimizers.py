@@ -20,9 +20,12 @@ from gradwire.torch.ops.compression import CompressionChoice
 from gradwire.torch.optim.local.optimizer import Local
 from gradwire.torch.optim.optimizer import Distributed
 from gradwire.torch.optim.slots import parameters_of
+from gradwire.torch.report.report import Report
 from gradwire.torch.trainers.start import take_first_ranks
 
 Ours = Distributed | Local
+
+_REPORT_STEPS = 50
 
 # A trainer that is run again brings these back.
 _wrapped_here: weakref.WeakSet[Ours] = weakref.WeakSet()
@@ -75,6 +78,7 @@ class Optimizers:
                 "this optimizer is one of gradwire's already, and would ignore the plugin's "
                 "compression, overlap and local_steps: pass a plain one"
             )
+        optimizer.meter.reports_every = _REPORT_STEPS
         held = _ids(parameters_of(optimizer))  # it supersedes any that has no others
         self.wrapped = [*(o for o in self.wrapped if _ids(parameters_of(o)) - held), optimizer]
         return optimizer
@@ -135,6 +139,17 @@ class Optimizers:
             if each.requires_grad and hooks.owner_of(each) is None:
                 gradient = torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
                 each.grad = operations.allreduce(gw.world, gradient, None, op="average").wait()
+
+    def report(self) -> Report:
+        """Collective. The first optimizer's."""
+        if not self.wrapped:
+            raise gw.StateError("a report needs an optimizer that has taken some steps")
+        return self.wrapped[0].report()
+
+    def new_figures(self) -> dict[str, float]:
+        """Those of a report that has come in since the last call, if any. One rank may call it."""
+        report = self.wrapped[0].meter.take_report() if self.wrapped else None
+        return report.figures() if report else {}
 
     def synchronize(self, *, buffers: bool) -> None:
         """Afterwards all ranks hold one model. Collective with `buffers`, or under local steps."""

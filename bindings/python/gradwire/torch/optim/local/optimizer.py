@@ -20,6 +20,7 @@ from gradwire.torch.optim.local import saving
 from gradwire.torch.optim.local.rounds import Recipe, Rounds
 from gradwire.torch.optim.slots import is_table, parameters_of
 from gradwire.torch.optim.wrapping import Wrapper, wrap
+from gradwire.torch.report.meter import Meter
 
 LOCAL_STEPS_KEY = "gradwire_local_steps"
 #: Every rank's state_dict, in their order. Each has the version of its local steps.
@@ -29,9 +30,11 @@ RANKS_KEY = "gradwire_ranks"
 class LocalStepper:
     """Takes this rank's own step. It holds no reference to its optimizer."""
 
-    def __init__(self, rounds: Rounds | None, norm_limit: GradNormLimit | None) -> None:
+    def __init__(
+        self, rounds: Rounds | None, norm_limit: GradNormLimit | None, meter: Meter
+    ) -> None:
         """A rank outside the group has no `rounds`, and works alone."""
-        self.rounds, self.limit = rounds, norm_limit
+        self.rounds, self.limit, self.meter = rounds, norm_limit, meter
         self.clipping = "no max_grad_norm" if norm_limit is None else norm_limit.add(self)
         self.optimizer: Callable[[], Optimizer | None] = lambda: None
         self._passes_at_update = -1
@@ -67,6 +70,7 @@ class LocalStepper:
         if rounds:
             rounds.count_step()
             rounds.end_step(optimizer)
+        self.meter.end_step(None, self.trained)
         return loss
 
     def squared_norm(self, scaler: GradScaler | None, counted: set[int]) -> Tensor:
@@ -178,8 +182,10 @@ def take_local_steps(
     }
     has_auto = AUTO.spelling in codecs
     rounds = Rounds(group, model, recipe, has_auto=has_auto) if group.rank() >= 0 else None
-    stepper = LocalStepper(rounds, norm_limit)
+    meter = Meter(group, f"{rounds.prefix if rounds else ''}(report)", recipe.local_steps)
+    stepper = LocalStepper(rounds, norm_limit, meter)
     if rounds is not None:
+        rounds.on_join = meter.before_join
         options = (
             f"local_steps {recipe.local_steps}, delay_steps {recipe.delay_steps}, outer_lr "
             f"{recipe.outer.lr:g}, outer_momentum {recipe.outer.momentum:g}, compression "

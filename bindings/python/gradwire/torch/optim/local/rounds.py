@@ -6,7 +6,7 @@ import itertools
 import operator
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -54,6 +54,8 @@ class Rounds(hooks.Owner):
         self.pending: list[Exchange] = []
         overlaps = recipe.delay_steps > 0
         self.auto = Auto(group, f"{self.prefix}(auto)", overlaps=overlaps) if has_auto else None
+        #: Called when this rank joins.
+        self.on_join: Callable[[], None] = lambda: None
         self.layout = 0
         self.writes = Writes()
         #: The fragments that have been sent since the last step.
@@ -158,6 +160,7 @@ class Rounds(hooks.Owner):
     def before_join(self, group: gw.Group) -> None:
         if group is not self.group:
             return
+        self.on_join()
         self._note_writes(before_step=False)
         # The others may be due to reanchor only later, after exchanges that need this rank to join.
         for each in self.pending:

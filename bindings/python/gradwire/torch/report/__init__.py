@@ -1,0 +1,1 @@
+"""Says where a step's time goes, and what would shorten it most."""
