@@ -42,9 +42,7 @@ void Pacer::on_finish(TimePoint now, const Transit& transit, bool was_last) {
   // A small transfer on its own measures latency, not rate.
   if (was_last && transit.link_bytes < kSmallBytes) return;
   note_gap(std::exchange(is_first_to_end_, false) ? elapsed - transit.delay : elapsed, transit);
-  // No peer can have begun before the announcement reached it.
-  const Duration lead = std::exchange(head_start_, {}) - transit.delay / transit.hops;
-  sample_time_ += elapsed + std::max<Duration>(lead, {});
+  sample_time_ += elapsed + std::exchange(head_start_, {});
   sample_bytes_ += transit.link_bytes;
   sample_was_late_ |= transit.taken > transit.allowed;
   const Duration enough = is_growing_ ? transit.allowed : transit.allowed * 3 / 2 + kSteadySample;

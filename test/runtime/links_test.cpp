@@ -186,7 +186,7 @@ TEST(SlowLink, IsNotFloodedInTheFirstStep) {
 }
 
 TEST(OneWindow, GivesTheLinkToTheMostUrgentOfACollectiveAStoreAndASend) {
-  constexpr std::size_t kBytes = 16 * kMB;
+  constexpr std::size_t kBytes = 20 * kMB;
   for (std::size_t urgent = 0; urgent < 3; ++urgent) {
     store::StoreCluster cluster(2, kShort);
     const store::KeyInfo& key = cluster.add_key("w", {kBytes / sizeof(float)});

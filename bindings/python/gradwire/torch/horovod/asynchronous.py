@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gradwire import spans
 from gradwire.group import integers
 from gradwire.handle import Handle, together
 from gradwire.torch.horovod.process_sets import ProcessSet, global_process_set
@@ -66,7 +67,7 @@ def allreduce_(
 ) -> Tensor:
     """Reduces `tensor` in place, and returns it."""
     factors = prescale_factor, postscale_factor
-    if is_plain_on_host(tensor):
+    if is_plain_on_host(tensor) and not spans.is_recording():
         # A blocking call does the work on this thread, and so wakes no other.
         kind = op_name(op, average)
         process_set.group.native.allreduce(tensor, tensor, name or "", 0, kind, *factors, None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from gradwire import spans
 from gradwire.errors import InvalidArgument
 from gradwire.handle import together
 from gradwire.torch.horovod import asynchronous
@@ -94,7 +95,8 @@ def allreduce(
     kind = op_name(op, average)
     plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
     is_few = plain and tensor.is_floating_point() and tensor.numel() <= _FEW_ELEMENTS
-    if is_few and compression is NoneCompressor and tensor.layout is torch.strided:
+    is_few = is_few and compression is NoneCompressor and tensor.layout is torch.strided
+    if is_few and not spans.is_recording():
         # A metric is a few bytes, and the general path would cost more than sending them. A copy of
         # our own needs none of the checks that a script's tensor gets.
         result = tensor.clone()

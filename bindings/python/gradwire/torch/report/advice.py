@@ -50,7 +50,7 @@ def _trouble_with_the_link(steps: Steps) -> str:
 def _of_the_ranks(steps: Steps, ranks: list[int]) -> Iterator[Change]:
     def with_compute(seconds: float) -> float:
         shorter = steps.step_seconds - (slowest(steps.compute) - seconds)
-        return max(shorter, min(steps.bytes_seconds, steps.step_seconds))
+        return max(shorter, seconds, min(steps.bytes_seconds, steps.step_seconds))
 
     means = steps.compute.mean(axis=1)
     yield Change(
