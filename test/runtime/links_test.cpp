@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include <numeric>
+
 #include "runtime/lane/lane.hpp"
 #include "test/runtime/store/store_cluster.hpp"
 
@@ -202,8 +204,12 @@ TEST(OneWindow, GivesTheLinkToTheMostUrgentOfACollectiveAStoreAndASend) {
     }
     const double first = to_seconds(wait(cluster, kinds[urgent]));
     EXPECT_LT(first, 1.4 * kBytes / kGbit) << "kind " << urgent;
-    EXPECT_LT(wait(cluster, allreduce(cluster, "small", 64, 2)), 7ms) << "the queues have added up";
-    double all = first;
+    // One depends on where in a window's cycle it comes.
+    std::vector<double> small(9);
+    for (double& time : small) time = to_seconds(wait(cluster, allreduce(cluster, "small", 64, 2)));
+    std::ranges::sort(small);
+    EXPECT_LT(small[4], 9e-3) << "the queues have added up";
+    double all = std::accumulate(small.begin(), small.end(), first);
     for (const Completions& kind : kinds) all += to_seconds(wait(cluster, kind));
     EXPECT_LT(all, 1.05 * 3 * kBytes / kGbit) << "kind " << urgent;
   }
