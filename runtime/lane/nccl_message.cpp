@@ -11,10 +11,10 @@ void NcclMessage::on_word(std::optional<std::uint64_t> stamp) {
   peers_stamp_ = stamp;
 }
 
-bool NcclMessage::has_turn(gpu::Readiness& readiness) {
+bool NcclMessage::has_turn(gpu::Readiness& readiness, bool is_hurried) {
   gpu::Sequencer& sequencer = context_->sequencer();
   if (!is_ready_) {
-    if (!readiness.has_come()) return false;
+    if (!is_hurried && !readiness.has_come()) return false;
     is_ready_ = true;
     if (!peer_is_ready_) tell_(std::nullopt);
   }
@@ -29,11 +29,12 @@ bool NcclMessage::has_turn(gpu::Readiness& readiness) {
   return sequencer.has_turn(*ticket_);
 }
 
-gpu::Event NcclMessage::queue(const TensorView& tensor, gpu::Readiness& readiness, bool sends,
-                              int peer) {
+gpu::Event NcclMessage::queue(const TensorView& tensor, gpu::Readiness& readiness, bool is_hurried,
+                              bool sends, int peer) {
   const bool has_strides = !tensor.is_contiguous();
   if (!dense_) {
-    if (!has_turn(readiness)) return nullptr;
+    if (!has_turn(readiness, is_hurried)) return nullptr;
+    readiness.hold_up(Queue::kWire);
     dense_ = has_strides
                  ? context_->allocate(tensor.dtype, tensor.shape, context_->stream(Queue::kWire))
                  : tensor;

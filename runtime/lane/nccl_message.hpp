@@ -1,6 +1,7 @@
 // A send or a receive between two GPUs, on their group's communicator. It takes its place in the
 // one order of NCCL calls like a slice of a group of two, but only once both tensors are ready: a
-// place that waited for a stream would hold up the slices that the stream may be waiting for.
+// place that waited for a stream would hold up the slices that the stream may be waiting for. An
+// end whose caller waits for the queueing counts as ready: all that its stream waits for is queued.
 #pragma once
 
 #include <cstdint>
@@ -23,10 +24,11 @@ class NcclMessage {
 
   void on_word(std::optional<std::uint64_t> stamp);
   /// Moves on, and returns the event that ends it once all is queued. It throws NCCL's errors.
-  gpu::Event queue(const TensorView& tensor, gpu::Readiness& readiness, bool sends, int peer);
+  gpu::Event queue(const TensorView& tensor, gpu::Readiness& readiness, bool is_hurried, bool sends,
+                   int peer);
 
  private:
-  bool has_turn(gpu::Readiness& readiness);
+  bool has_turn(gpu::Readiness& readiness, bool is_hurried);
 
   gpu::Link& link_;
   std::shared_ptr<gpu::Context> context_;

@@ -37,6 +37,7 @@ void PointToPoint::submit(const std::shared_ptr<Message>& message) {
   message->id = next_id_++;
   message->last_progress = message->submitted_at = host_.now();
   pending_.emplace_hint(pending_.end(), message->id, message);
+  if (message->readiness) message->hurry = [own = message.get()] { own->is_hurried = true; };
   if (message->is_sent) return offer(*message);
   open_receives_.emplace(message->tag, message->id);
   offer_open_receives(message->tag);
@@ -167,8 +168,9 @@ void PointToPoint::on_turn(int peer, WireReader& reader) {
 
 bool PointToPoint::advance_by_nccl(Message& message) {
   if (!message.copied) {
-    message.copied = message.by_nccl.value().queue(message.tensor, *message.readiness,
-                                                   message.is_sent, message.peer.value());
+    message.copied =
+        message.by_nccl.value().queue(message.tensor, *message.readiness, message.is_hurried,
+                                      message.is_sent, message.peer.value());
     if (!message.copied) return false;
     hand_over(message);
   }
@@ -208,7 +210,9 @@ bool PointToPoint::has_crossed_bus(Message& message) {
   }
   gpu::Context& context = *host_.gpu().bound();
   if (!message.copied) {
-    if (!message.readiness->has_come()) return false;
+    const bool queues_now = message.is_hurried && !message.is_sent;
+    if (!queues_now && !message.readiness->has_come()) return false;
+    message.readiness->hold_up(gpu::Queue::kIn);
     context.copy(gpu::Queue::kIn, message.is_sent ? message.tensor : message.on_host,
                  message.is_sent ? message.on_host : message.tensor);
     message.copied = context.mark(gpu::Queue::kIn);
@@ -264,6 +268,7 @@ void PointToPoint::end(Message& message, std::exception_ptr error) {
   }
   message.tensor = message.on_host = {};
   message.by_nccl.reset();
+  message.hurry = nullptr;
   ++host_.stats().operations;
   const auto held = pending_.extract(message.id);
   host_.finish(message, std::move(error));

@@ -32,6 +32,8 @@ struct Message : Completion {
   /// For a tensor on a GPU: when it may be touched, and when it has been copied or carried.
   std::shared_ptr<gpu::Readiness> readiness;
   gpu::Event copied;
+  /// A caller waits for it to be queued, so gradwire's stream must do the waiting for the tensor.
+  bool is_hurried = false;
   /// Whether this end can use NCCL. If the other can too, they do.
   bool offers_nccl = false;
   std::optional<NcclMessage> by_nccl;

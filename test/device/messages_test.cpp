@@ -104,6 +104,27 @@ TEST(GpuMessages, OneWhoseTensorIsLateHoldsUpNoCollective) {
   EXPECT_FALSE(message[1]->error());
 }
 
+TEST(GpuMessages, AStreamCanWaitForOneWhoseTensorIsLate) {
+  for (const gpu::Route route : {gpu::Route::kNccl, gpu::Route::kStaged}) {
+    GpuCluster cluster({0, 1}, impatient(route));
+    choose_route(cluster);
+    // A staged send has to be on the host before it can go.
+    const auto computed = block(cluster, 0, Queue::kOut);
+    *computed = route == gpu::Route::kStaged;
+    const auto vacated = block(cluster, 1, Queue::kOut);
+    const TensorView sent = cluster.counting(0, 10, Queue::kOut);
+    const TensorView out = cluster.counting(1, 10, Queue::kOut);
+    const std::array message{cluster->send(0, sent, 1), cluster->recv(1, out, 0)};
+    for (const auto& end : message) end->hurry();
+    ASSERT_TRUE(cluster->run_until([&] { return message[1]->hold_up != nullptr; }));
+    cluster->run_for(50ms);
+    EXPECT_FALSE(message[1]->done());
+    *computed = *vacated = true;
+    ASSERT_TRUE(cluster.finish(message));
+    EXPECT_EQ(difference(cluster.trainer(1).read(out), cluster.trainer(0).read(sent)), "");
+  }
+}
+
 TEST(GpuMessages, NcclsErrorOrTheTimeoutEndsOneInTransfer) {
   for (const bool reports_error : {true, false}) {
     GpuCluster cluster({0, 1}, impatient());

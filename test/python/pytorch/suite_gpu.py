@@ -142,7 +142,7 @@ def test_a_cupy_array_gives_a_cupy_array(managed):
         {"max_grad_norm": 0.05, "compression": "topk:0.05"},
         *(
             {"compression": spec}
-            for spec in ["fp16", "bf16", "int8", "threshold:0.002", "topk:0.05"]
+            for spec in ["fp16", "bf16", "int8", "int4", "int2", "threshold:0.002", "topk:0.05"]
         ),
     ],
     ids=str,
@@ -195,6 +195,43 @@ def test_a_table_s_rows_give_the_host_s_weights(monkeypatch, tied):
             optimizer.step()
         results.append([value.cpu() for value in model.state_dict().values()])
     torch.testing.assert_close(*results)
+
+
+def test_a_message_follows_the_streams_of_both_ends():
+    gw.allreduce(torch.ones(1, device="cuda"))  # which chooses the route
+    values, peer = batch(0, 50_000).cuda(), gw.size() - 1 - gw.rank()
+    delay()
+    out = torch.zeros_like(values)
+    for handle in [gw.send_async(values + 0, peer), gw.recv_async(out, peer)]:
+        handle.wait_on(torch.cuda.current_stream())
+    assert torch.equal(out.cpu(), gw.allgather(values.cpu()[None])[peer])
+
+
+@pytest.mark.usefixtures("no_trainer_before")
+def test_lightning_trains_as_on_the_host():
+    lightning = pytest.importorskip("lightning")
+    strategy = pytest.importorskip("gradwire.lightning").GradwireStrategy
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = small_model()
+
+        def training_step(self, inputs):
+            return self.layers(inputs).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
+
+    module = Module()
+    lightning.Trainer(
+        accelerator="cuda",
+        strategy=strategy(),
+        gradient_clip_val=0.05,
+        max_epochs=1,
+        barebones=True,
+    ).fit(module, [*map(batch, range(4))])
+    torch.testing.assert_close([*module.cpu().state_dict().values()], trained_on("cpu", clip=0.05))
 
 
 def test_local_steps_train_as_on_the_host():

@@ -307,8 +307,9 @@ void Worker::finish(Live& live) {
   KeyState& key = keys_[live.key];
   std::exception_ptr error;
   if (reads(live.verb)) {
-    error = key.error && key.error_ticket < live.ticket ? std::exchange(key.error, nullptr)
-                                                        : live.error;
+    // A read that has been handed to a stream can no longer raise, so the next one must.
+    const bool reports = key.error && key.error_ticket < live.ticket && !live.completion->hold_up;
+    error = reports ? std::exchange(key.error, nullptr) : live.error;
     const TensorView& result = live.completion->result;
     const bool on_host = result.device.kind == DeviceKind::kHost;
     if (!error && on_host && result.data != live.output.data) copy(live.output, result);
