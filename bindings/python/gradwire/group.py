@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire import _core, arrays
+from gradwire import _core, arrays, spans
 from gradwire.compression import CompressionSpec, parse_compression
 from gradwire.errors import InvalidArgument
 from gradwire.handle import Handle
@@ -266,7 +266,8 @@ class Group:
 
     def barrier(self) -> None:
         """Blocks until every rank has called it."""
-        self.native.barrier()
+        with spans.waiting():
+            self.native.barrier()
 
     def barrier_async(self) -> Handle[None]:
         """Starts barrier()."""
@@ -277,7 +278,8 @@ class Group:
 
         Meanwhile it adds nothing to the others' operations; an average still divides by size().
         """
-        last = self.native.join()
+        with spans.waiting():
+            last = self.native.join()
         self.joins += 1
         after_join.call()
         return last

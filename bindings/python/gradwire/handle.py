@@ -117,7 +117,7 @@ class Handle(Generic[_T]):
 def _wait(operation: _core.Handle, wait: Callable[..., _U], *arguments: object) -> _U:
     if not spans.is_recording() or operation.done():
         return wait(*arguments)
-    with spans.record("gradwire wait"):
+    with spans.waiting():
         return wait(*arguments)
 
 

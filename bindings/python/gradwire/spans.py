@@ -6,3 +6,7 @@ from contextlib import AbstractContextManager
 
 is_recording: Callable[[], bool] = bool
 record: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext
+
+
+def waiting() -> AbstractContextManager[object]:
+    return record("gradwire wait") if is_recording() else contextlib.nullcontext()

@@ -41,7 +41,7 @@ def test_every_rank_gets_one_report_that_names_the_slow_rank_and_skips_a_pause()
     assert (report.cause, report.late_rank, report.steps, report.overlap_off) == (
         "slow rank",
         1,
-        9,
+        8,
         None,
     )
     assert report.bytes_sent == pytest.approx(4 * 10100, rel=0.2)
@@ -124,8 +124,20 @@ def test_the_profiler_shows_waits_and_transfers():
         time.sleep(0.3 * gw.rank())
         hvd.allreduce(torch.ones(3), name="late")
         train(model, optimizer, 2)
-        time.sleep(0.1)  # a span ends on the callbacks' thread
     spans = [(each.name, each.time_range.elapsed_us()) for each in profile.events()]
     assert any(name.startswith("gradwire allreduce") and "weight" in name for name, _ in spans)
     for wanted in ("gradwire wait", "gradwire allreduce late") if gw.rank() == 0 else ():
         assert max(us for name, us in spans if name == wanted) > 100_000
+
+
+def test_a_span_ends_with_its_profiler():
+    def start_it():
+        return hvd.allreduce_async(torch.ones(3), name="unfinished")
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        handle = start_it() if gw.rank() == 0 else None
+        time.sleep(0.05)
+    gw.barrier()
+    assert hvd.synchronize(handle or start_it()).tolist() == [1, 1, 1]
+    lengths = [e.time_range.elapsed_us() for e in profile.events() if "unfinished" in e.name]
+    assert [50_000 <= us < 60_000_000 for us in lengths] == [True] * (gw.rank() == 0)

@@ -211,6 +211,17 @@ def record_until(name: str, future: torch.futures.Future[None]) -> None:
         span._call_end_callbacks_on_future(future)
 
 
+def call_before_profiler_stops(callback: Callable[[], None]) -> None:
+    module = vars(torch.autograd.profiler)
+    disable = module["_disable_profiler"]
+
+    def call_and_disable() -> Any:
+        callback()
+        return disable()
+
+    module["_disable_profiler"] = call_and_disable
+
+
 class ModuleWithNotes(nn.Module):
     """Has entries in its state_dict that are no parameters or buffers, and that a file may lack."""
 

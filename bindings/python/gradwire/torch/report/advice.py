@@ -32,7 +32,7 @@ class Change:
 
 
 def best_change(steps: Steps, setup: Setup, ranks: list[int]) -> Change:
-    changes = [*_of_the_ranks(steps, ranks), *_of_the_link(steps, setup)]
+    changes = [*_of_the_ranks(steps, ranks), *_of_the_link(steps, setup, len(ranks))]
     best = min(changes, key=lambda change: change.step_seconds * change.cost)
     if best.step_seconds * max(best.cost, _LEAST_GAIN) < steps.step_seconds:
         return best
@@ -72,13 +72,15 @@ def _of_the_ranks(steps: Steps, ranks: list[int]) -> Iterator[Change]:
         )
 
 
-def _of_the_link(steps: Steps, setup: Setup) -> Iterator[Change]:
+def _of_the_link(steps: Steps, setup: Setup, ranks: int) -> Iterator[Change]:
     busy = steps.step_seconds - steps.waited_seconds
     latency = min(steps.waited_seconds, steps.exchange_seconds)
     exposed = steps.waited_seconds - latency - steps.codec_wait_seconds
     hidden = max(steps.bytes_seconds - exposed, 0)
     dense_bytes = setup.large_bytes + setup.small_bytes
-    now_bytes = max(dense_bytes / (setup.local_steps or 1) - steps.bytes_saved, 1)
+    # An embedding may go by its rows, so no more counts than a ring would need for what was sent.
+    measured = steps.bytes_sent * ranks / max(2 * (ranks - 1), 1)
+    now_bytes = max(min(dense_bytes / (setup.local_steps or 1) - steps.bytes_saved, measured), 1)
 
     def share_of_bytes(bits: float) -> float:
         return (setup.large_elements * bits / 8 + setup.small_bytes) / now_bytes

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 import gradwire as gw
 from gradwire import job, listeners
@@ -17,7 +18,7 @@ from gradwire.torch.report.steps import Seconds, Setup, Steps
 _KEPT_STEPS = 50
 #: These make the optimizer's state and find the link's rate.
 _FIRST_STEPS = 2
-#: A step that takes this many times the median has held an evaluation, a save or the like.
+#: A step that computes for this many median steps has held an evaluation, a save or the like.
 _PAUSE = 4
 #: All counters need the coordinator's lock, so they are read only so often.
 _COUNTED_EVERY = 20
@@ -62,7 +63,8 @@ class Meter:
         self._count += 1
         if self._count % _COUNTED_EVERY == _FIRST_STEPS and gw.is_initialized():
             self._counters.append((self._count, self._runtime.stats()))
-        if self.reports_every and self._count % self.reports_every == 0 and self._steps:
+        is_due = self.reports_every and self._count % self.reports_every == 0
+        if is_due and self._steps and self._group.rank() >= 0:
             if self._coming is not None:
                 self._coming.wait()
             self._coming = self._start_report(parameters(), "(unasked)")
@@ -114,7 +116,7 @@ class Meter:
         return gathered.then(lambda rows: _read(rows, setup))
 
     def _setup(self, parameters: Iterable[Tensor]) -> Setup:
-        trained = [each for each in parameters if each.requires_grad]
+        trained = [each for each in parameters if each.requires_grad and not is_lazy(each)]
         sizes = [(each.numel(), each.element_size()) for each in trained]
         large = [(count, size) for count, size in sizes if count > SMALL_ELEMENTS]
         large_bytes = sum(count * size for count, size in large)
@@ -133,10 +135,14 @@ class Meter:
 def _read(rows: Seconds, setup: Setup) -> Report:
     ranks, counts, *figures = rows[:, 3 * _KEPT_STEPS :].T
     steps = rows[:, : 3 * _KEPT_STEPS].reshape(len(rows), _KEPT_STEPS, 3)[:, -int(counts.min()) :]
-    longest = steps[:, :, 0].max(axis=0)
-    # With local steps only some steps of a round may wait, and for much longer than the others.
-    usual = np.quantile(longest, 1 - 0.5 / (setup.local_steps or 1))
-    seconds, blocked, forward = steps[:, longest <= _PAUSE * usual].transpose(2, 0, 1)
+    # A pause is the script's own time: a long wait for the link is what the report is about.
+    is_pause = (steps[:, :, 0] - steps[:, :, 1]).max(axis=0) > _PAUSE * np.median(
+        steps[:, :, 0].max(axis=0)
+    )
+    is_pause[1:] |= is_pause[:-1].copy()  # with overlap the others wait for it a step later
+    seconds, blocked, forward = steps[:, ~is_pause if not is_pause.all() else is_pause].transpose(
+        2, 0, 1
+    )
     means = (float(each.mean()) for each in figures)
     measured = Steps(seconds, blocked, float(forward.mean()), *means)
     return make_report(measured, setup, [int(rank) for rank in ranks])

@@ -54,7 +54,8 @@ class LocalStepper:
         rounds, optimizer = self.rounds, self.optimizer()
         assert optimizer is not None
         if rounds and rounds.is_in_step and self._passes_at_update == hooks.passes_begun():
-            return rounds.end_step(optimizer)  # an interrupted step is being taken again
+            rounds.end_step(optimizer)  # an interrupted step is being taken again
+            return self.meter.end_step(None, self.trained)
         if rounds:
             rounds.before_step(self.trained())
         loss = None
