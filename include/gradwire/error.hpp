@@ -47,7 +47,8 @@ class TransportError : public Error {
   using Error::Error;
 };
 
-/// The runtime could not allocate memory for work that was under way. Fatal, like TimeoutError.
+/// The runtime could not allocate memory for work that was under way. Fatal, like TimeoutError,
+/// unless it is a store's table that cannot grow.
 class OutOfMemory : public Error {
  public:
   using Error::Error;

@@ -183,6 +183,8 @@ class KVStore {
                  const TableOptions& options = {});
   /// Collective. Replaces an unbounded table's limits, from its next round on.
   void set_row_limits(const Key& key, const RowLimits& limits);
+  /// Those in force. Any other key has the defaults.
+  RowLimits row_limits(const Key& key);
 
   /// Collective. With no optimizer, a round's sum replaces the value. An optimizer of the same
   /// kind as the last one keeps its state. With `keys` it is theirs alone, and otherwise that of

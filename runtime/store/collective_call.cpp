@@ -15,6 +15,7 @@ constexpr char kCall = 'c';
 constexpr char kResult = 'r';
 constexpr char kCheckpointFailure = 'k';
 constexpr char kMismatch = 'm';
+constexpr char kNoMemory = 'o';
 constexpr char kOtherFailure = 'e';
 
 /// "rank 0 <verb> a; ranks 1-2 <verb> b".
@@ -87,6 +88,8 @@ std::vector<std::string> CollectiveCall::gather(const std::function<std::string(
     word = kCheckpointFailure + std::string(error.what());
   } catch (const MismatchError& error) {
     word = kMismatch + std::string(error.what());
+  } catch (const OutOfMemory& error) {
+    word = kNoMemory + std::string(error.what());
   } catch (const std::bad_alloc&) {
     word = kOtherFailure + std::string("there is not enough memory");
   } catch (const InvalidArgument& error) {
@@ -102,6 +105,7 @@ std::vector<std::string> CollectiveCall::gather(const std::function<std::string(
         fmt::format("the store's {} failed on rank {}: {}", name_, rank, words[rank]);
     if (outcome == kCheckpointFailure) throw CheckpointError(message);
     if (outcome == kMismatch) throw MismatchError(message);
+    if (outcome == kNoMemory) throw OutOfMemory(message);
     throw InvalidArgument(message);
   }
   return words;

@@ -101,6 +101,16 @@ void KVStore::set_row_limits(const Key& key, const RowLimits& limits) {
   call.together([&] { rows->set_limits(limits); });
 }
 
+RowLimits KVStore::row_limits(const Key& key) {
+  const KeyPointer table = client_->catalog.at(key);
+  const std::scoped_lock unchanging(client_->collective_mutex);
+  RowLimits limits;
+  client_->with_service([&](StoreService& service) {
+    if (table->unbounded) limits = service.server().key_shard(table->id).unbounded->limits();
+  });
+  return limits;
+}
+
 void KVStore::set_multipliers(const std::vector<Key>& keys, Multipliers multipliers) {
   store::require_non_negative("the multiplier of lr", multipliers.lr);
   store::require_non_negative("the multiplier of weight_decay", multipliers.weight_decay);

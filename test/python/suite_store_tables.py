@@ -242,3 +242,26 @@ def test_pushes_that_outnumber_the_shared_cells_all_arrive(kv):
         pushed.wait()
         gw.barrier()
     assert_array_equal(kv.pull("w"), values * sum(range(gw.size() + 1)))
+
+
+def test_a_limit_that_is_lowered_a_long_way_keeps_the_newest_rows():
+    with gw.KVStore("sync") as kv:
+        kv.init_rows("t", None, 1)
+        for ids in np.arange(300_000).reshape(3, -1):
+            kv.row_sparse_push("t", ids, np.ones((len(ids), 1), np.float32))
+        kv.set_row_limits("t", max_rows=5)
+        kv.row_sparse_push("t", [0, -1], np.float32([[2], [3]]))
+        ids = kv.row_ids("t")
+        assert ids.tolist() == [-1, 0, 299_997, 299_998, 299_999]
+        assert (kv.row_sparse_pull("t", ids)[1][:, 0] / gw.size()).tolist() == [3, 2, 1, 1, 1]
+
+
+def test_an_asynchronous_row_expires_only_with_a_whole_round():
+    with gw.KVStore("async") as kv:
+        kv.set_optimizer("sgd", lr=1)
+        kv.init_rows("t", None, 1, evict_after_rounds=1)
+        for turn in [*range(gw.size())] * 3:
+            if turn == gw.rank():
+                kv.row_sparse_push("t", [turn], np.float32([[1]]))
+                assert kv.row_counts("t").evicted == 0
+            gw.barrier()

@@ -151,7 +151,21 @@ def test_a_shard_that_runs_out_of_memory_names_the_table_and_keeps_its_rows(tmp_
     assert kv.row_counts("users").held >= held > 200
     assert kv.row_sparse_pull("users", [0, 199])[1][:, 0].tolist() == [-2 * (step + 1), -2]
     kv.save("{tmp_path}")
+
+    kv.row_sparse_push("users", range(-200, 0), rows)
+    try:
+        gw.rank() == 0 and kv.row_counts("users")
+    except gw.OutOfMemory:
+        pass
+    try:
+        kv.save("{tmp_path}")
+    except gw.OutOfMemory as error:
+        print(error)
+
+    kv.set_row_limits("users", max_rows=1000)
+    kv.row_sparse_push("users", range(-400, -200), rows)
+    assert kv.row_counts("users").held == 1000
     """
     errors = run_code(2, PRELUDE + code).stdout.splitlines()
-    assert len(errors) == 2
+    assert len(errors) == 4
     assert all("rank 1 has no memory" in each and "table 'users'" in each for each in errors)

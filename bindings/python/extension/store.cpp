@@ -114,6 +114,13 @@ void bind_reading_out(nb::class_<KVStore>& store) {
             return std::tuple(counts.held, counts.admitted, counts.evicted);
           },
           WithoutGil())
+      .def(
+          "row_limits",
+          [](KVStore& self, const Name& key) {
+            const RowLimits limits = self.row_limits(to_key(key));
+            return Limits(limits.admit_after, limits.evict_after_rounds, limits.max_rows);
+          },
+          WithoutGil())
       .def("row_ids",
            [](KVStore& self, const Name& key) {
              return export_tensor(without_gil([&] { return self.row_ids(to_key(key)); }));

@@ -30,7 +30,7 @@ class TransportError(Error):
 
 
 class OutOfMemory(Error):
-    """Work that was under way could not get memory. Fatal, like TimeoutError."""
+    """Work that was under way could not get memory. Fatal, unless a table could not grow."""
 
 
 class CheckpointError(Error):

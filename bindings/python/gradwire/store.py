@@ -57,7 +57,7 @@ class KVStore:
         self._kinds: dict[Key, Any] = {}
         #: Whether the last load() was strict, so that a new key may be a misspelt one.
         self.loaded_strictly = False
-        self._listeners = {event: Listeners() for event in ("save", "load", "join")}
+        self._listeners = {event: Listeners() for event in ("save", "load", "join", "export")}
         after_join.add(self._after_join)
 
     def __enter__(self) -> "KVStore":
@@ -269,6 +269,11 @@ class KVStore:
         handles = [*map(self._rows_handle, keys, given, started)]
         return together(handles) if isinstance(key, list | tuple) else handles[0]
 
+    def row_limits(self, key: Key) -> dict[str, Any]:
+        """The limits in force, as the keywords of set_row_limits()."""
+        names = "admit_after", "evict_after_rounds", "max_rows"
+        return dict(zip(names, self.native.row_limits(_key(key)), strict=True))
+
     def row_counts(self, key: Key) -> RowCounts:
         """The rows that a table holds after this worker's pushes, and has admitted and evicted."""
         return RowCounts(*self.native.row_counts(_key(key)))
@@ -282,6 +287,7 @@ class KVStore:
 
         A dense key has its own name, a table "KEY.weight" and, if it is unbounded, "KEY.ids".
         """
+        self._listeners["export"].call()
         self.native.export_values(os.fspath(path), _optional_keys(keys))
 
     def learning_rate(self, key: Key) -> float:
@@ -313,9 +319,11 @@ class KVStore:
         self.loaded_strictly = bool(strict)
         self._listeners["load"].call()
 
-    def listen(self, event: Literal["save", "load", "join"], method: Callable[[], None]) -> None:
-        """For objects that keep pulled values: calls `method` before a save, or after a load or a
-        join, for as long as its object lives."""
+    def listen(
+        self, event: Literal["save", "load", "join", "export"], method: Callable[[], None]
+    ) -> None:
+        """For objects that keep pulled values: calls `method` before a save or an export, or after a
+        load or a join, for as long as its object lives."""
         self._listeners[event].add(method)
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 #include "runtime/store/model/eviction.hpp"
 
+#include <algorithm>
 #include <functional>
 #include <queue>
 #include <utility>
@@ -31,7 +32,7 @@ Eviction choose_eviction(std::span<const Occupancy> shards, std::size_t own, std
   };
   for (std::size_t shard = 0; shard < shards.size(); ++shard) offer_next(shard);
   for (std::size_t left = excess; left > 0; --left) {
-    if (is_unsure) return {Eviction::kListMore, excess};
+    if (is_unsure) return {Eviction::kListMore, taken[own], std::min(left, Eviction::kMostListed)};
     if (heads.empty()) break;
     const std::size_t shard = heads.top().second;
     heads.pop();

@@ -29,13 +29,17 @@ struct Occupancy {
 };
 
 struct Eviction {
+  /// So that a limit that is lowered a long way takes many exchanges, and little memory.
+  static constexpr std::size_t kMostListed = std::size_t{1} << 16;
+
   enum Kind : std::uint8_t {
     kDrop,           // the shard that asks drops `count` rows
-    kListMore,       // every shard must list its `count` oldest, which will be enough
+    kListMore,       // it drops them, and then every shard lists its next `to_list`
     kRoundTooLarge,  // the round has `count` ids, which cannot all stay
   };
   Kind kind = kDrop;
   std::size_t count = 0;
+  std::size_t to_list = 0;
 
   bool operator==(const Eviction&) const = default;
 };

@@ -112,6 +112,15 @@ std::size_t UnboundedRows::count_push(std::int64_t id, std::int64_t round,
   return kAbsent;
 }
 
+void UnboundedRows::make_room(std::size_t count, RoundRows& rows, std::span<const Column> columns) {
+  if (count == 0) return;
+  for (const RowAge& row : occupancy(rows, count).oldest) {
+    held.remove(held.find(row.id), columns);
+    ++evicted;
+  }
+  rows = locate(std::move(rows.ids));
+}
+
 bool UnboundedRows::admit(RoundRows& rows, std::int64_t round, std::span<const Column> columns) {
   constexpr std::size_t kAhead = 12;
   bool has_memory = true;

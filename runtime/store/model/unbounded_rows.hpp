@@ -43,10 +43,13 @@ class UnboundedRows {
   /// How many of those are nearly always enough, if the shard's fair `share` is so many rows.
   [[nodiscard]] std::size_t oldest_needed(const RoundRows& rows, std::size_t share) const;
 
+  /// Before a round: drops the `count` oldest rows that it leaves untouched, and finds its own
+  /// again.
+  void make_room(std::size_t count, RoundRows& rows, std::span<const Column> columns);
   /// Notes the pushes, and gives rows to the ids that are due, with their first values and unset
   /// state. If memory runs out it returns false, and some of those stay absent.
   bool admit(RoundRows& rows, std::int64_t round, std::span<const Column> columns);
-  /// Ends the round: drops the `count` oldest rows, and any that have expired.
+  /// Drops the `count` oldest rows, and any that have expired by the end of `round`.
   void evict(std::size_t count, std::int64_t round, std::span<const Column> columns);
 
   RowInitializer initializer{};

@@ -146,9 +146,37 @@ def test_one_table_becomes_pytorchs_own_module_or_one_with_its_ids(kv):
 def test_a_module_on_an_existing_table_sets_the_limits_that_it_is_given(kv):
     kv.init_rows("t", None, 3, weight=weight(3))
     hvd.ShardedEmbedding(kv, "t", None, 3, max_rows=5)
-    hvd.ShardedEmbedding(kv, "t", None, 3)
+    hvd.ShardedEmbedding(kv, "t", None, 3, admit_after=2)
+    if gw.rank() == 0:
+        hvd.ShardedEmbedding(kv, "t", None, 3, max_rows=5)
     kv.push("t", None)
     assert kv.row_counts("t").held == 5
+    assert kv.row_limits("t") == {"admit_after": 2, "evict_after_rounds": None, "max_rows": 5}
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_prefetch_that_nobody_claims_hides_no_dropped_round(kv, folder, saves):
+    kv.set_optimizer("sgd", lr=1)
+    table = hvd.ShardedEmbedding(kv, "t", None, 3, max_rows=5)
+    table(RAW_IDS).sum().backward()
+    table.prefetch(RAW_IDS[:2])
+    table.step()
+    with pytest.raises(gw.InvalidArgument, match="was dropped"):
+        if saves:
+            kv.save(folder)
+        table.step()
+        table.step()
+
+
+def test_an_export_that_would_lack_a_written_parameter_is_refused(kv, folder, tmp_path):
+    model = nn.Linear(2, 2)
+    _optimizer = hvd.StoreOptimizer(kv, model)
+    nn.init.constant_(model.bias, 7)
+    with pytest.raises(gw.StateError, match="'bias' was written"):
+        kv.export_values(tmp_path / "values")
+    kv.save(folder)
+    kv.export_values(tmp_path / "values", "bias")
+    assert (tmp_path / "values").read_bytes().endswith(model.bias.detach().numpy().tobytes())
 
 
 def test_bad_input_names_the_feature_or_the_table(kv):

@@ -69,7 +69,7 @@ TEST(Eviction, TakesTheOldestOfAllShardsOrAsksForMore) {
   EXPECT_EQ(chosen(1, 9), (Eviction{Eviction::kDrop, 0}));
   EXPECT_EQ(chosen(0, 7), (Eviction{Eviction::kDrop, 1}));
   EXPECT_EQ(chosen(1, 7), (Eviction{Eviction::kDrop, 2}));
-  EXPECT_EQ(chosen(0, 6), (Eviction{Eviction::kListMore, 4}));
+  EXPECT_EQ(chosen(0, 6), (Eviction{Eviction::kListMore, 1, 1}));
   EXPECT_EQ(chosen(0, 2), (Eviction{Eviction::kRoundTooLarge, 3}));
 }
 

@@ -89,12 +89,18 @@ bool Server::find_rows(ServedPiece& piece, OpenRound round) {
     end_round(piece, round, 0);
     return true;
   }
-  const UnboundedRows& table = *key_shard.unbounded;
-  const std::size_t oldest = table.oldest_needed(round.rows, occupancies_.share_of(*max_rows));
-  occupancies_.report(key_shard.info->id, table.occupancy(round.rows, oldest));
-  round.has_reported = true;
+  const std::size_t oldest =
+      key_shard.unbounded->oldest_needed(round.rows, occupancies_.share_of(*max_rows));
   piece.open = std::make_unique<OpenRound>(std::move(round));
+  report_occupancy(piece, oldest);
   return false;
+}
+
+void Server::report_occupancy(ServedPiece& piece, std::size_t oldest) {
+  const KeyShard& key_shard = piece.key->key_shard;
+  const Occupancy occupancy = key_shard.unbounded->occupancy(piece.open->rows, oldest);
+  piece.open->reported_rows = occupancy.held;
+  occupancies_.report(key_shard.info->id, occupancy);
 }
 
 void Server::on_occupancy(int shard, WireReader& reader) {
@@ -106,10 +112,10 @@ void Server::on_occupancy(int shard, WireReader& reader) {
   const std::optional<Eviction> eviction = occupancies_.on_report(id, shard, reader, max_rows);
   if (!eviction) return;
   ServedPiece& piece = keys_[id].pieces.front();
-  WireReader::require(piece.open && piece.open->has_reported);
+  WireReader::require(piece.open && piece.open->reported_rows.has_value());
   if (eviction->kind == Eviction::kListMore) {
-    return occupancies_.report(id,
-                               key_shard.unbounded->occupancy(piece.open->rows, eviction->count));
+    key_shard.unbounded->make_room(eviction->count, piece.open->rows, key_shard.columns);
+    return report_occupancy(piece, eviction->to_list);
   }
   const std::unique_ptr<OpenRound> round = std::move(piece.open);
   if (eviction->kind == Eviction::kDrop) {
@@ -135,20 +141,24 @@ void Server::end_round(ServedPiece& piece, OpenRound& round, std::size_t rows_to
   const auto keeps = [&](int worker) { return piece.queues.at(worker).head().keep_sum; };
   piece.kept_sum = std::ranges::any_of(piece.pushers, keeps) ? as_reply(piece, round.sum) : nullptr;
   KeyShard& key_shard = piece.key->key_shard;
+  const bool is_dropped = round.failure.has_value();
   if (key_shard.unbounded && !key_shard.admit(round.rows, round.sum.runs)) {
-    round.failure = Failure{Failure::kOutOfMemory, rank_, key_shard.values().rows()};
+    const std::size_t held = key_shard.values().rows();
+    round.failure = Failure{Failure::kOutOfMemory, rank_, held};
+    // The ids that got no row need none to make way for them.
+    rows_to_drop -= std::min(rows_to_drop, round.reported_rows.value_or(held) - held);
   }
   const auto abstains = [&](int worker) { return piece.queues.at(worker).head().abstains; };
   if (!std::ranges::all_of(piece.pushers, abstains)) {
     key_shard.update(piece.where.position, round.sum.runs, round.clip_factor);
   }
   Progress& progress = key_shard.progress[piece.where.position];
-  if (key_shard.unbounded && !round.failure) {
-    key_shard.unbounded->evict(rows_to_drop, progress.rounds + 1, key_shard.columns);
-  }
   if (options_.mode == StoreMode::kSync || ++progress.pushes >= roster_.size()) {
     ++progress.rounds;
     progress.pushes = 0;
+  }
+  if (key_shard.unbounded && !is_dropped) {
+    key_shard.unbounded->evict(rows_to_drop, progress.rounds, key_shard.columns);
   }
   release_pushes(piece, round.failure);
 }

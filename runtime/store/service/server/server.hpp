@@ -57,7 +57,8 @@ class Server {
     RoundSum sum{};
     double clip_factor = 1;
     RoundRows rows{};
-    bool has_reported = false;
+    /// What the shard has told the others that it would hold, if max_rows needs that.
+    std::optional<std::size_t> reported_rows{};
     std::optional<Failure> failure{};
   };
   struct ServedPiece {
@@ -110,6 +111,7 @@ class Server {
   bool find_rows(ServedPiece& piece, OpenRound round);
   static RoundSum sum_pushes(const ServedPiece& piece, bool may_borrow,
                              std::byte* destination = nullptr);
+  void report_occupancy(ServedPiece& piece, std::size_t oldest);
   void end_round(ServedPiece& piece, OpenRound& round, std::size_t rows_to_drop);
   void release_pushes(ServedPiece& piece, std::optional<Failure> failure);
   void notify_failure(int worker, Ticket ticket, Failure failure);

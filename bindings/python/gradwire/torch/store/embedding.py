@@ -17,6 +17,7 @@ from gradwire.torch.store import plain, pushes
 from gradwire.torch.store.table import Table, pull_rows, push_tables, tables
 
 _BYTES_A_PULL = 32 << 20
+_NO_LIMITS = {"admit_after": 1, "evict_after_rounds": None, "max_rows": None}
 
 
 class Pulled(NamedTuple):
@@ -55,11 +56,11 @@ class ShardedTable(private.ModuleWithNotes):
         weight: Any = None,
         weight_ids: Any = None,
     ) -> None:
-        """Collective, unless the store has the key already. The seed defaults to one of the key's.
+        """Collective if it makes the key or changes its limits. The seed defaults to the key's own.
 
         The store's optimizer trains the table: each step() of the model's optimizer pushes the
         gradients of all lookups since the last. The options that KVStore.init_rows has mean the
-        same here. A key that exists keeps its rows, and takes any limits that are given.
+        same here. A key that exists keeps its rows, and the limits that are not given.
         """
         super().__init__()
         if padding_idx is not None and rows is not None:
@@ -97,8 +98,9 @@ class ShardedTable(private.ModuleWithNotes):
                 f"the store's key {key!r} is {found.dtype} of shape {list(found.shape)}, "
                 f"not {wanted} of shape {[rows, width]}"
             )
-        if found is not None and [*limits.values()] != [1, None, None]:
-            kv.set_row_limits(key, **limits)
+        given = {name: limit for name, limit in limits.items() if limit != _NO_LIMITS[name]}
+        if not given.items() <= (current := kv.row_limits(key)).items():
+            kv.set_row_limits(key, **current | given)
         # A table that was made without its padding, as in checkpoints of version 1, has a random
         # draw there. Nobody chose those values, so they read as zeros.
         self._drawn_padding = torch.empty(0)

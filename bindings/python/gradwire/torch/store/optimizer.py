@@ -48,6 +48,7 @@ class StoreOptimizer:
         # Between a step's push, which is final, and the end of that step().
         self._is_stepping = self._is_unwatched = False
         kv.listen("save", self._before_save)
+        kv.listen("export", self._before_export)
         kv.listen("load", self._after_load)
         kv.listen("join", self._after_join)
 
@@ -157,6 +158,15 @@ class StoreOptimizer:
         self.synchronize()
         self._keys.follow_model()
         self._keys.send_writes()
+
+    def _before_export(self) -> None:
+        with private.outside_forward():
+            written = [key.name for key in self._keys.active if key.was_written()]
+        if written:
+            raise gw.StateError(
+                f"the parameter '{written[0]}' was written since the last step, and the export "
+                "would lack that: first call kv.save on all ranks, which gives it to the store"
+            )
 
     def _after_load(self) -> None:
         self.synchronize()

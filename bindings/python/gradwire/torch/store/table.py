@@ -59,8 +59,10 @@ class Table:
         self._is_restored = not is_new
         self._is_out_of_step = False
         self._prefetches: list[_Prefetch] = []
-        self._push: gw.Handle[Any] | None = None
+        # The last push, and pulls that no lookup claimed: only one pull hears of a failed round.
+        self._unheard: list[gw.Handle[Any]] = []
         self._push_is_due = False
+        kv.listen("save", self._before_save)
         kv.listen("load", self._after_load)
         kv.listen("join", self._refresh)
 
@@ -101,17 +103,19 @@ class Table:
 
     def prepare_push(self, loss_scale: float = 1.0) -> pushes.Push:
         """This worker's share of the average gradient: no rows, if it used none."""
-        if self._push is not None:
-            self._push.wait()  # so that a trainer that never pulls cannot run ahead for ever
+        self._hear()  # also so that a trainer that never pulls cannot run ahead for ever
         ids, values = self.gradient.share(loss_scale)
         return pushes.Push(self.key, values, priority=self.priority, row_ids=ids)
 
     def note_push(self, handle: gw.Handle[Any]) -> None:
-        self._push, self._push_is_due, self._is_restored = handle, False, False
+        self._unheard.append(handle)
+        self._push_is_due = self._is_restored = False
         self.anchor.grad = None
         self.steps += 1
         for prefetch in self._prefetches:
             prefetch.steps += 1
+            if prefetch.steps > _PREFETCH_STEPS:
+                self._give_up(prefetch)
         self._prefetches = [each for each in self._prefetches if each.steps <= _PREFETCH_STEPS]
         if self.kv.mode == "sync":
             self._refresh()
@@ -125,8 +129,23 @@ class Table:
             "pickled: save state_dict() and call kv.save, or take a copy with to_module()"
         )
 
+    def _give_up(self, prefetch: _Prefetch) -> None:
+        if prefetch.handle is not None:
+            self._unheard.append(prefetch.handle)
+        prefetch.handle = None
+
+    def _hear(self) -> None:
+        while self._unheard:
+            self._unheard.pop(0).wait()
+
+    def _before_save(self) -> None:
+        for prefetch in self._prefetches:
+            self._give_up(prefetch)
+        self._hear()
+
     def _refresh(self) -> None:
         for prefetch in self._prefetches:
+            self._give_up(prefetch)
             prefetch.handle = self.kv.row_sparse_pull_async(self.key, prefetch.ids, self.priority)
 
     def _after_load(self) -> None:
