@@ -91,8 +91,9 @@ store() {
   local small=(-b 1M --rows 20000 --ids 500 --profile vgg19 --elements 1e5 --compute-ms 10
     "${quick[@]}" --json out.json)
   expect 0 'pull\+push' "$(on 3)" store "${small[@]}"
-  holds '[x["case"] for x in r] == ["memory"] * 3 + ["dense", "replay", "rows", "rows"]'
-  holds 'all(x["wrong"] == 0 for x in r[1:]) and 0.95 < r[-1]["bytes_ratio"] < 1.1'
+  holds '[x["case"] for x in r[:7]] == ["memory"] * 3 + ["growth"] * 4'
+  holds '[x["case"] for x in r[7:]] == ["dense", "replay", "rows", "rows", "unbounded"]'
+  holds 'all(x["wrong"] == 0 for x in r[7:] + r[1:3]) and 0.95 < r[-2]["bytes_ratio"] < 1.1'
   expect 0 dense "$(on 2)" store --case dense --compression topk:0.1 "${small[@]}"
   expect 2 'applies to --case dense' "" store --compression fp16
 }

@@ -322,8 +322,8 @@ class KVStore:
     def listen(
         self, event: Literal["save", "load", "join", "export"], method: Callable[[], None]
     ) -> None:
-        """For objects that keep pulled values: calls `method` before a save or an export, or after a
-        load or a join, for as long as its object lives."""
+        """For objects that keep pulled values: calls `method` before a save or an export, or after
+        a load or a join, for as long as its object lives."""
         self._listeners[event].add(method)
 
     def close(self) -> None:

@@ -25,8 +25,8 @@ struct HugePages {
 
   HugePages() = default;
   template <class Other>
-  HugePages(const HugePages<Other>& /*other*/) {
-  }  // NOLINT(google-explicit-constructor): as all allocators
+  // NOLINTNEXTLINE(google-explicit-constructor): as all allocators
+  HugePages(const HugePages<Other>& /*other*/) {}
 
   T* allocate(std::size_t count) {
     return reinterpret_cast<T*>(allocate_bytes(count * sizeof(T)).release());

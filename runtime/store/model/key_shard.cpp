@@ -23,7 +23,7 @@ std::size_t KeyShard::set_optimizer(OptimizerPointer next) {
     columns.pop_back();
   }
   while (columns.size() < 1 + wanted) {
-    columns.push_back(Column(values().dtype(), values().rows(), width));
+    columns.emplace_back(values().dtype(), values().rows(), width);
   }
   optimizer = std::move(next);
   return kept;

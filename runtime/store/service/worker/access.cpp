@@ -232,7 +232,7 @@ Transfer ids_transfer(const KeyInfo& key, std::span<const std::size_t> rows,
                       std::size_t fragment_bytes) {
   Transfer transfer{.key = key.id, .verb = Verb::kIds, .plan = plan_ids(rows, fragment_bytes)};
   transfer.completion->result = transfer.output =
-      allocate(DType::kInt64, {std::accumulate(rows.begin(), rows.end(), std::int64_t{0})});
+      allocate(DType::kInt64, {static_cast<std::int64_t>(std::reduce(rows.begin(), rows.end()))});
   transfer.completion->result.shape = {0};  // it grows as they come
   return transfer;
 }
