@@ -19,7 +19,7 @@ def rank_1_late_until_a_signal(handler):
     """Rank 1 enters the block only once `handler` has started on rank 0, in a wait there."""
 
     def handle(_number, frame):
-        if frame.f_code is not gw.Handle.wait.__code__:
+        if gw.Handle.wait.__code__ not in (frame.f_code, frame.f_back.f_code):
             signal.setitimer(signal.ITIMER_REAL, 0.05)
             return
         signal.signal(signal.SIGALRM, before)
