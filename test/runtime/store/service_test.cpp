@@ -274,7 +274,7 @@ TEST(StoreService, OnlyTheRequestedRowsTravel) {
 }
 
 TEST(StoreService, TablesThatArePulledTogetherArriveOneAfterTheOther) {
-  StoreCluster cluster(2, test::LinkModel{.bytes_per_second = 125e6});
+  StoreCluster cluster(2, test::LinkModel{125e6, std::chrono::microseconds(100)});
   std::vector<std::int64_t> ids(2000);
   std::iota(ids.begin(), ids.end(), 0);
   std::vector<const KeyInfo*> tables;
