@@ -1,6 +1,11 @@
-gradwire_test(runtime_test THREADED
-  SOURCES coordinator_test.cpp links_test.cpp norm_test.cpp observing_test.cpp
+gradwire_test(runtime_test
+  SOURCES coordinator_test.cpp links_test.cpp norm_test.cpp
     point_to_point_test.cpp residuals_test.cpp settings_test.cpp simulation_test.cpp
+  USES test_support nlohmann_json::nlohmann_json)
+
+# The timeline has a thread that writes it.
+gradwire_test(observing_test THREADED
+  SOURCES observing_test.cpp
   USES test_support nlohmann_json::nlohmann_json)
 
 # It replaces the allocator, and so is a program of its own.
