@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -132,17 +133,19 @@ class Meter:
         )
 
 
+def _without_pauses(steps: Seconds) -> NDArray[np.bool_]:
+    """The steps that count. A pause is the script's own time, never a long wait for the link."""
+    seconds, blocked, _ = steps.transpose(2, 0, 1)
+    usual = np.median(seconds.max(axis=0))
+    is_pause: NDArray[np.bool_] = (seconds - blocked).max(axis=0) > _PAUSE * usual
+    is_pause[1:] |= is_pause[:-1].copy()  # with overlap the others wait for it a step later
+    return is_pause if is_pause.all() else ~is_pause
+
+
 def _read(rows: Seconds, setup: Setup) -> Report:
     ranks, counts, *figures = rows[:, 3 * _KEPT_STEPS :].T
     steps = rows[:, : 3 * _KEPT_STEPS].reshape(len(rows), _KEPT_STEPS, 3)[:, -int(counts.min()) :]
-    # A pause is the script's own time: a long wait for the link is what the report is about.
-    is_pause = (steps[:, :, 0] - steps[:, :, 1]).max(axis=0) > _PAUSE * np.median(
-        steps[:, :, 0].max(axis=0)
-    )
-    is_pause[1:] |= is_pause[:-1].copy()  # with overlap the others wait for it a step later
-    seconds, blocked, forward = steps[:, ~is_pause if not is_pause.all() else is_pause].transpose(
-        2, 0, 1
-    )
+    seconds, blocked, forward = steps[:, _without_pauses(steps)].transpose(2, 0, 1)
     means = (float(each.mean()) for each in figures)
     measured = Steps(seconds, blocked, float(forward.mean()), *means)
     return make_report(measured, setup, [int(rank) for rank in ranks])
