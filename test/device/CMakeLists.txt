@@ -10,8 +10,9 @@ endforeach()
 target_link_libraries(fake_cuda PRIVATE fake_gpus)
 
 gradwire_test(device_test
-  SOURCES faults_test.cpp messages_test.cpp no_gpu_test.cpp simulation_test.cpp streams_test.cpp
-  USES fake_gpus test_support)
+  SOURCES faults_test.cpp messages_test.cpp no_gpu_test.cpp simulation_test.cpp store_test.cpp
+          streams_test.cpp
+  USES fake_gpus hwy::hwy test_support)
 
 # These two run on the double, whose symbols win over the library's by being in the program.
 gradwire_test(kernel_test SOURCES fake_cuda.cpp USES fake_gpus gpu_kernel_cases)
@@ -25,6 +26,9 @@ set_tests_properties(gpu_kernel_test gpu_job_test_ranks_1 gpu_job_test_ranks_2 P
   LABELS gpu SKIP_REGULAR_EXPRESSION "this test needs a GPU")
 
 if(GRADWIRE_CUDA_BUILT)
+  gradwire_test(cuda_backend_test
+    SOURCES cuda_backend_test.cpp $<FILTER:$<TARGET_OBJECTS:gradwire_cuda>,INCLUDE,cuda_backend>
+    USES CUDA::toolkit ${CMAKE_DL_LIBS})
   add_library(nvtx_recorder MODULE nvtx_recorder.cpp)
   target_link_libraries(nvtx_recorder PRIVATE gradwire_flags CUDA::toolkit)
 endif()

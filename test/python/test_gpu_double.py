@@ -2,6 +2,8 @@
 
 import json
 import re
+import struct
+import subprocess
 
 import pytest
 
@@ -88,6 +90,32 @@ assert gw.allreduce(np.ones(1)) == 1
 """
     job = run_code(None, ON_GPU + code, env={"CUDA_VISIBLE_DEVICES": ""})
     assert "CUDA finds none" in job.stdout or "has no CUDA" in job.stdout
+
+
+def gpu_code_in(library):
+    """The architectures of the machine code and of the PTX, by the headers of its fat binaries."""
+    data, found = library.read_bytes(), {1: set(), 2: set()}
+    for start in re.finditer(rb"\x50\xed\x55\xba\x01\x00\x10\x00", data):
+        at = start.end() + 8
+        end = at + struct.unpack_from("<Q", data, start.end())[0]
+        while at < end:
+            kind, header, payload, architecture = struct.unpack_from("<H2xIQ12xI", data, at)
+            found[kind].add(architecture)
+            at += header + payload
+    return found[2], found[1]
+
+
+def test_a_default_build_runs_on_a_t4_and_on_every_later_gpu():
+    settings = (BUILD / "CMakeCache.txt").read_text()
+    nvcc = re.search(r"^CMAKE_CUDA_COMPILER:\w+=(/.*)", settings, re.M)
+    if not nvcc or "\nCMAKE_CUDA_ARCHITECTURES:" in settings:
+        pytest.skip("this build has no CUDA, or architectures of its own choice")
+    listed = subprocess.check_output([nvcc[1], "--list-gpu-code"], text=True, timeout=60)
+    known = {int(number) for number in re.findall(r"sm_(\d+)", listed) if int(number) >= 75}
+    built, ptx = gpu_code_in(BUILD / "lib" / "libgradwire.so")
+    assert 75 in built and ptx == {max(built)}
+    # Machine code also runs on the later GPUs of its own major version.
+    assert {gpu for gpu in known if not built & set(range(gpu // 10 * 10, gpu + 1))} == set()
 
 
 def bench(tmp_path, ranks, *arguments):

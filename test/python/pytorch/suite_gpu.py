@@ -159,22 +159,26 @@ def test_the_optimizer_trains_as_on_the_host(overlap, options):
 @pytest.mark.parametrize(
     "options", [{}, {"compression": "2bit:0.002"}, {"max_grad_norm": 1}], ids=str
 )
-def test_the_host_runs_ahead_of_the_gpu(overlap, options):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_host_runs_ahead_of_the_gpu(overlap, options, scaled):
     model, inputs = small_model().cuda(), batch(0).cuda()
-    optimizer = distributed(model, overlap, **options)
+    scaler = torch.amp.GradScaler(enabled=scaled)
+    optimizer = distributed(model, overlap, grad_scaler=scaler if scaled else None, **options)
     computed = torch.cuda.Event()
     for step in range(4):  # the first ones load kernels and allocate
         optimizer.zero_grad()
         loss = model(inputs).square().mean()
         delay(600_000_000 if step == 3 else 0)
         computed.record()
-        loss.backward()
+        scaler.scale(loss).backward()
         was_ahead_after_backward = not computed.query()
-        optimizer.step()
+        scaler.step(optimizer)
         was_ahead_after_step = not computed.query()
+        scaler.update()
         torch.cuda.synchronize()
     assert was_ahead_after_backward
-    assert was_ahead_after_step or not (uses_nccl() or (overlap and "max_grad_norm" not in options))
+    waits_for_staging = not uses_nccl() and (not overlap or "max_grad_norm" in options)
+    assert was_ahead_after_step or waits_for_staging or scaled  # a scaler looks for infinities
 
 
 @pytest.mark.parametrize("tied", [False, True])
