@@ -11,12 +11,13 @@ import time
 from pathlib import Path
 
 import pytest
-from elastic_lab import GRADWIRE_RUN, gradwire_run, run_elastic, starts, told
+from elastic_lab import GRADWIRE_RUN, gradwire_run, needs_open_mpi, run_elastic, starts, told
 
 import gradwire as gw
 from gradwire.launcher import flags, hosts, output
 from launch import environment, on_hosts, run_code
 
+pytestmark = needs_open_mpi
 INIT = "import os, sys, time, gradwire as gw; gw.init(); "
 PYTHON = sys.executable
 

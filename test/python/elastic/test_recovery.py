@@ -1,7 +1,9 @@
 """Elastic jobs on namespace hosts with no shared disk, under scripted faults."""
 
 import pytest
-from elastic_lab import HERE, run_elastic, starts, told
+from elastic_lab import HERE, needs_open_mpi, run_elastic, starts, told
+
+pytestmark = needs_open_mpi
 
 
 def run(folder, recipe, *faults, **options):
