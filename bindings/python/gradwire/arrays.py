@@ -9,14 +9,16 @@ import numpy as np
 from gradwire import _core
 
 
+def is_torch(tensor: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
 def empty_like(tensor: Any) -> Any:
     """An uninitialised result from `tensor`'s own library, or None if the runtime must allocate."""
     if isinstance(tensor, np.ndarray):
         return np.empty(tensor.shape, tensor.dtype)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(tensor, torch.Tensor):
-        return torch.empty_like(tensor)
-    return None
+    return sys.modules["torch"].empty_like(tensor) if is_torch(tensor) else None
 
 
 def wrap(output: Any, like: Any = None) -> Any:
@@ -25,9 +27,8 @@ def wrap(output: Any, like: Any = None) -> Any:
     Nothing is copied, except into bytes, bytearray and array.array, which cannot borrow memory.
     For None, and for a kind that offers no way to build one, the result is a NumPy array.
     """
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(like, torch.Tensor):
-        return torch.from_dlpack(output)
+    if is_torch(like):
+        return sys.modules["torch"].from_dlpack(output)
     if isinstance(like, np.ndarray | np.generic):
         result = _to_numpy(output, like.dtype)
         return result[()] if isinstance(like, np.generic) else result

@@ -1,23 +1,19 @@
 """The parameter server. Every rank is a worker, and serves one shard of the keys."""
 
 import json
-import operator
 import os
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, overload
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
 from gradwire import _core, arrays, job
+from gradwire import store_arguments as arguments
 from gradwire.compression import CompressionSpec, parse_compression
 from gradwire.errors import InvalidArgument
 from gradwire.handle import Handle, together
 from gradwire.listeners import Listeners, after_join
-
-Key: TypeAlias = str | int
-Keys: TypeAlias = list[Any] | tuple[Key, ...]
-Priority: TypeAlias = int | Sequence[int]
+from gradwire.store_arguments import Key, Keys, Priority
 
 
 class KeyDescription(NamedTuple):
@@ -49,7 +45,7 @@ class KVStore:
         if mode not in ("sync", "async"):
             raise InvalidArgument(f'a store is "sync" or "async", not {mode!r}')
         self.mode = mode
-        self.staleness = None if staleness is None else _integer("staleness", staleness)
+        self.staleness = None if staleness is None else arguments.integer("staleness", staleness)
         runtime = job.runtime()
         self.size = runtime.size()
         self.native = _core.KVStore(runtime, mode == "sync", self.staleness)
@@ -70,10 +66,10 @@ class KVStore:
 
     def init(self, key: Key | Keys, value: Any) -> None:
         """Makes a dense key with rank 0's value. A pull returns the same kind of array."""
-        keys = _keys(key)
-        for name, array in zip(keys, _for_each("values", key, value), strict=True):
+        keys = arguments.key_list(key)
+        for name, array in zip(keys, arguments.for_each("values", key, value), strict=True):
             self.native.init(name, array)
-            self._kinds[name] = _kind_of(array)
+            self._kinds[name] = arguments.kind_of(array)
 
     def init_rows(
         self,
@@ -101,18 +97,18 @@ class KVStore:
         if not isinstance(init, str):
             raise InvalidArgument(f'init must be text such as "normal:0.01", not {init!r}')
         self.native.init_rows(
-            _key(key),
-            _optional_integer("rows", rows),
-            _integer("width", width),
+            arguments.one_key(key),
+            arguments.optional_integer("rows", rows),
+            arguments.integer("width", width),
             init,
-            _integer("seed", seed, bits=65) % 2**64,
+            arguments.integer("seed", seed, bits=65) % 2**64,
             None
             if dtype is None
             else getattr(dtype, "__name__", str(dtype)).removeprefix("torch."),
-            _optional_integer("zero_row", zero_row),
-            _limits(admit_after, evict_after_rounds, max_rows),
-            weight.detach() if _is_torch(weight) else weight,
-            None if weight_ids is None else _ids(key, weight_ids),
+            arguments.optional_integer("zero_row", zero_row),
+            arguments.limits(admit_after, evict_after_rounds, max_rows),
+            weight.detach() if arrays.is_torch(weight) else weight,
+            None if weight_ids is None else arguments.id_array(key, weight_ids),
         )
 
     def set_row_limits(
@@ -128,7 +124,9 @@ class KVStore:
         An id takes a row in the `admit_after`-th round that pushes it. A row goes after
         `evict_after_rounds` rounds with no push, and the oldest go beyond `max_rows`.
         """
-        self.native.set_row_limits(_key(key), _limits(admit_after, evict_after_rounds, max_rows))
+        self.native.set_row_limits(
+            arguments.one_key(key), arguments.limits(admit_after, evict_after_rounds, max_rows)
+        )
 
     def set_optimizer(self, name: str, *, keys: Key | Keys | None = None, **options: Any) -> None:
         """Has the shards run "sgd", "adagrad", "rowwise_adagrad", "adam" or "adamw".
@@ -137,26 +135,32 @@ class KVStore:
         torch.optim's, and `rescale_grad`, `clip_value`, `clip_norm` and `schedule`.
         """
         try:
-            text = json.dumps({**options, "type": name}, allow_nan=False, default=_plain)
+            text = json.dumps({**options, "type": name}, allow_nan=False, default=arguments.plain)
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"cannot use the optimizer options {options}: {error}") from None
-        self.native.set_optimizer(text, _optional_keys(keys))
+        self.native.set_optimizer(text, arguments.optional_key_list(keys))
 
     def set_learning_rate(self, lr: float, keys: Key | Keys | None = None) -> None:
         """Changes the rate that the store's schedule, or that of `keys`, starts from."""
-        self.native.set_learning_rate(_number("the learning rate", lr), _optional_keys(keys))
+        self.native.set_learning_rate(
+            arguments.number("the learning rate", lr), arguments.optional_key_list(keys)
+        )
 
     def set_multipliers(self, key: Key | Keys, lr: float = 1, weight_decay: float = 1) -> None:
         """Gives keys their own factors on the optimizer's rate and weight decay."""
         self.native.set_multipliers(
-            _keys(key), _number("lr", lr), _number("weight_decay", weight_decay)
+            arguments.key_list(key),
+            arguments.number("lr", lr),
+            arguments.number("weight_decay", weight_decay),
         )
 
     def set_gradient_compression(
         self, compression: CompressionSpec, keys: Key | Keys | None = None
     ) -> None:
         """Chooses the codec for dense pushes: of every key, or of `keys`."""
-        self.native.set_gradient_compression(_codec(compression), _optional_keys(keys))
+        self.native.set_gradient_compression(
+            arguments.codec(compression), arguments.optional_key_list(keys)
+        )
 
     def push(
         self,
@@ -244,10 +248,10 @@ class KVStore:
     ) -> Handle[None]:
         """Starts row_sparse_push(). The ids and rows are copied before it returns."""
         native = self.native.row_sparse_push_async(
-            _key(key),
-            _ids(key, row_ids),
+            arguments.one_key(key),
+            arguments.id_array(key, row_ids),
             np.empty(0) if isinstance(rows, list | tuple) and not rows else rows,
-            _priority(priority),
+            arguments.one_priority(priority),
             parse_compression(compression),
         )
         return Handle((native,), lambda: None)
@@ -263,8 +267,13 @@ class KVStore:
         self, key: Key | Keys, row_ids: Any, priority: Priority = 0
     ) -> Handle[Any]:
         """Starts row_sparse_pull()."""
-        keys, given = _keys(key), _for_each("sets of ids", key, row_ids)
-        pulls = zip(keys, map(_ids, keys, given), _priorities(key, priority), strict=True)
+        keys, given = arguments.key_list(key), arguments.for_each("sets of ids", key, row_ids)
+        pulls = zip(
+            keys,
+            map(arguments.id_array, keys, given),
+            arguments.priority_list(key, priority),
+            strict=True,
+        )
         started = self.native.row_sparse_pull_async([*pulls])
         handles = [*map(self._rows_handle, keys, given, started)]
         return together(handles) if isinstance(key, list | tuple) else handles[0]
@@ -272,15 +281,15 @@ class KVStore:
     def row_limits(self, key: Key) -> dict[str, Any]:
         """The limits in force, as the keywords of set_row_limits()."""
         names = "admit_after", "evict_after_rounds", "max_rows"
-        return dict(zip(names, self.native.row_limits(_key(key)), strict=True))
+        return dict(zip(names, self.native.row_limits(arguments.one_key(key)), strict=True))
 
     def row_counts(self, key: Key) -> RowCounts:
         """The rows that a table holds after this worker's pushes, and has admitted and evicted."""
-        return RowCounts(*self.native.row_counts(_key(key)))
+        return RowCounts(*self.native.row_counts(arguments.one_key(key)))
 
     def row_ids(self, key: Key) -> Any:
         """The ids that hold a row in an unbounded table, as an ascending NumPy array."""
-        return arrays.wrap(self.native.row_ids(_key(key)))
+        return arrays.wrap(self.native.row_ids(arguments.one_key(key)))
 
     def export_values(self, path: str | os.PathLike[str], keys: Key | Keys | None = None) -> None:
         """Streams the values of `keys`, or of all, into one safetensors file. One rank is enough.
@@ -288,11 +297,11 @@ class KVStore:
         A dense key has its own name, a table "KEY.weight" and, if it is unbounded, "KEY.ids".
         """
         self._listeners["export"].call()
-        self.native.export_values(os.fspath(path), _optional_keys(keys))
+        self.native.export_values(os.fspath(path), arguments.optional_key_list(keys))
 
     def learning_rate(self, key: Key) -> float:
         """The rate of the key's next update. Like a pull, it follows this worker's pushes."""
-        return self.native.learning_rate(_key(key))
+        return self.native.learning_rate(arguments.one_key(key))
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Replaces the checkpoint in a folder that all ranks share, atomically.
@@ -333,7 +342,7 @@ class KVStore:
 
     def optimizer(self, key: Key | None = None) -> dict[str, Any] | None:
         """The "type" and every option of the store's optimizer, or of the one that `key` has."""
-        text = self.native.optimizer(None if key is None else _key(key))
+        text = self.native.optimizer(None if key is None else arguments.one_key(key))
         return None if text is None else dict(json.loads(text))
 
     def keys(self) -> dict[Key, KeyDescription]:
@@ -355,14 +364,17 @@ class KVStore:
         priority: Priority,
         compression: CompressionSpec,
     ) -> Any:
-        keys, priorities = _keys(key), _priorities(key, priority)
-        values, outs = _for_each("values", key, value), _for_each("outputs", key, out)
+        keys, priorities = arguments.key_list(key), arguments.priority_list(key, priority)
+        values, outs = (
+            arguments.for_each("values", key, value),
+            arguments.for_each("outputs", key, out),
+        )
         entries = [
             (*entry, _core.PushKind.TERM, False, None)
             for entry in zip(keys, values, outs, priorities, strict=True)
         ]
         call = getattr(self.native, f"{verb}_async")
-        natives = call(entries, None if compression is None else _codec(compression))
+        natives = call(entries, None if compression is None else arguments.codec(compression))
         handles = [
             Handle((native,), lambda: None) if verb == "push" else self._handle(native, *entry[:3])
             for native, entry in zip(natives, entries, strict=True)
@@ -371,7 +383,7 @@ class KVStore:
 
     def _rows_handle(self, key: Key, given: Any, pull: tuple[Any, _core.Handle]) -> Handle[Any]:
         ids, native = pull
-        id_kind = given if _is_torch(given) else None
+        id_kind = given if arrays.is_torch(given) else None
         row_kind = self._kinds.get(key) if id_kind is None else id_kind
         return Handle(
             (native,), lambda: (arrays.wrap(ids, id_kind), arrays.wrap(native.output(), row_kind))
@@ -382,109 +394,3 @@ class KVStore:
             return Handle((native,), lambda: out)
         kind = self._kinds.get(key) if value is None else value
         return Handle((native,), lambda: arrays.wrap(native.output(), kind))
-
-
-def _integer(name: str, value: Any, bits: int = 64) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise InvalidArgument(f"{name} must be an integer, not {value!r}")
-    if not -(2 ** (bits - 1)) <= operator.index(value) < 2 ** (bits - 1):
-        raise InvalidArgument(f"{name} is out of range: {value}")
-    return operator.index(value)
-
-
-def _optional_integer(name: str, value: Any) -> int | None:
-    return None if value is None else _integer(name, value)
-
-
-def _limits(
-    admit_after: Any, evict_after: Any, max_rows: Any
-) -> tuple[int, int | None, int | None]:
-    return (
-        _integer("admit_after", admit_after),
-        _optional_integer("evict_after_rounds", evict_after),
-        _optional_integer("max_rows", max_rows),
-    )
-
-
-def _number(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise InvalidArgument(f"{name} must be a number, not {value!r}")
-    return float(value)
-
-
-def _priority(value: Any) -> int:
-    return _integer("priority", value, bits=32)
-
-
-def _priorities(key: Key | Keys, priority: Priority) -> list[int]:
-    if isinstance(priority, Iterable):
-        return [_priority(each) for each in _for_each("priorities", key, priority)]
-    return [_priority(priority)] * (len(key) if isinstance(key, list | tuple) else 1)
-
-
-def _key(key: Any) -> Key:
-    return key if isinstance(key, str) else _integer("a key that is not a string", key)
-
-
-def _keys(key: Key | Keys) -> list[Key]:
-    return [_key(each) for each in key] if isinstance(key, list | tuple) else [_key(key)]
-
-
-def _optional_keys(keys: Key | Keys | None) -> list[Key] | None:
-    return None if keys is None else _keys(keys)
-
-
-def _for_each(what: str, key: Key | Keys, given: Any) -> Sequence[Any]:
-    if not isinstance(key, list | tuple):
-        return [given]
-    if given is None:
-        return [None] * len(key)
-    if not isinstance(given, list | tuple | range) or len(given) != len(key):
-        raise InvalidArgument(f"a list of {len(key)} keys needs a list of as many {what}")
-    return given
-
-
-def _codec(spec: CompressionSpec) -> _core.Compression:
-    return parse_compression(spec) or _core.Compression("none")
-
-
-def _plain(value: Any) -> Any:
-    """What JSON makes of NumPy's and PyTorch's numbers and arrays."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"{value!r} is not a number, a list or a dict")
-    return value.tolist()
-
-
-def _is_torch(array: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
-
-
-def _kind_of(array: Any) -> Any:
-    """An empty array that stands for `array` in arrays.wrap, without keeping it alive."""
-    if _is_torch(array):
-        return array.new_empty(0)
-    return np.empty(0, array.dtype) if isinstance(array, np.ndarray) else None
-
-
-def _ids(key: Key, given: Any) -> Any:
-    """An unsigned id of 2**63 or more, as a hash may be, is the int64 with the same bits."""
-    if _is_torch(given):
-        return given.long() if str(given.dtype).startswith("torch.uint") else given
-    if not (
-        given is None or isinstance(given, list | tuple | range | np.ndarray) or np.isscalar(given)
-    ):
-        return given
-    ids = np.asarray(given)
-    if ids.dtype.kind in "iu":
-        return ids.astype(np.int64, copy=False)
-    # NumPy has no integer type for a list with both such an id and a negative one.
-    numbers = np.asarray(given, object) if isinstance(given, list | tuple) else ids
-    for each in numbers.flat:
-        if type(each) is not int or not -(2**63) <= each < 2**64:
-            raise InvalidArgument(
-                f"the store's key {key!r}: row ids must be integers of 64 bits, not {each!r}"
-            )
-    return np.asarray(numbers.astype(object) % 2**64, np.uint64).astype(np.int64)

@@ -11,7 +11,8 @@ from torch.utils.dlpack import from_dlpack
 
 import gradwire as gw
 from gradwire import _core
-from gradwire.store import Key, KeyDescription
+from gradwire.store import KeyDescription
+from gradwire.store_arguments import Key
 from gradwire.torch.ops import private
 from gradwire.torch.store import plain, pushes
 from gradwire.torch.store.table import Table, pull_rows, push_tables, tables

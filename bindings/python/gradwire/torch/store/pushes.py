@@ -7,7 +7,7 @@ from torch import Tensor
 
 import gradwire as gw
 from gradwire import _core
-from gradwire.store import Key
+from gradwire.store_arguments import Key
 
 Kind = _core.PushKind
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import gradwire as gw
 from gradwire.handle import Handle
-from gradwire.store import Key
+from gradwire.store_arguments import Key
 from gradwire.torch.gradients import hooks
 from gradwire.torch.ops import operations, private
 from gradwire.torch.ops.tensors import result_of

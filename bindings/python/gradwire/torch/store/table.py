@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import gradwire as gw
-from gradwire.store import Key
+from gradwire.store_arguments import Key
 from gradwire.torch.gradients import steps
 from gradwire.torch.gradients.atomic import atomically
 from gradwire.torch.ops.profiling import traced
