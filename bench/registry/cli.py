@@ -71,7 +71,7 @@ def parse_arguments(
 
 def show(verdict: Verdict) -> None:
     figure = "unknown" if verdict.figure is None else f"{verdict.figure:.3f}"
-    line = f"{verdict.case:<32}{verdict.target.what:<42}{verdict.target.bound():<9}{figure:>9}"
+    line = f"{verdict.case:<31} {verdict.target.what:<42}{verdict.target.bound():<9}{figure:>9}"
     print(line, " met" if verdict.is_met else " MISSED", flush=True)
 
 
@@ -81,7 +81,7 @@ def main(description: str | None, *, only_targets: bool) -> int:
     options, cases = parse_arguments(description, known)
     if options.list:
         for case in cases:
-            print(f"{case.name:<32}{shlex.join(case.command(options.program, options.horovod))}")
+            print(f"{case.name:<31} {shlex.join(case.command(options.program, options.horovod))}")
             if case.then_balanced:
                 print(f"{'':<32}then, on a link as slow as that compute: {case.then_balanced}")
         return 0

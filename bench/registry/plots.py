@@ -1,11 +1,15 @@
 """The plots of docs/benchmarks.md. One that has no results is not drawn."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
+from registry.case import Row
 from registry.comparisons import FAST, GPT_SETTINGS, PROFILES, SLOW
 from registry.results import Results, seconds_of
 from registry.tables import size
@@ -74,33 +78,48 @@ def convergence(results: Results) -> Figure | None:
     return figure
 
 
-def recipes(results: Results) -> Figure | None:
+def _losses(axes: Axes, finishers: dict[str, Row], cost_of_a_step: Callable[[Row], float]) -> None:
+    """Of each contender's median seed. Ours are solid."""
+    for index, (name, each) in enumerate(finishers.items()):
+        run = min(each["runs"], key=lambda run: abs(run["curve"][-1][1] - each["loss"]))
+        steps, losses = zip(*run["curve"][1:], strict=True)
+        style = {"ls": "-", "lw": 2} if name.startswith("gradwire") else {"ls": "--", "lw": 1}
+        costs = [step * cost_of_a_step(each) for step in steps]
+        axes.semilogx(costs, losses, marker="o", ms=3, color=f"C{index}", label=name, **style)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.minorticks_off()
+
+
+def loss_by_time(results: Results) -> Figure | None:
     columns = [results.finishers(setting) for setting in GPT_SETTINGS]
     if not all(columns):
         return None
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    by_bytes, *by_time = figure.subplots(1, 1 + len(columns), sharey=True)
-    for index, (name, each) in enumerate(columns[0].items()):
-        run = min(each["runs"], key=lambda run: abs(run["curve"][-1][1] - each["loss"]))
-        steps, losses = zip(*run["curve"][1:], strict=True)
-        style = {"marker": "o", "ms": 3, "color": f"C{index}"}
-        by_bytes.semilogx(
-            [s * each["link_bytes"] / 1e6 for s in steps], losses, label=name, **style
-        )
-        for axes, column in zip(by_time, columns, strict=True):
-            if name in column:
-                axes.semilogx([s * column[name]["step_seconds"] for s in steps], losses, **style)
-    by_bytes.set(ylabel="held-out loss of the median seed", xlabel="MB on the links")
-    for axes, setting in zip(by_time, GPT_SETTINGS, strict=True):
-        axes.set(title=str(setting), xlabel="seconds", xlim=(10, None))
-    figure.legend(frameon=False, loc="outside lower center", ncols=3)
+    panels = figure.subplots(1, len(columns), sharey=True)
+    for axes, setting, column in zip(panels, GPT_SETTINGS, columns, strict=True):
+        _losses(axes, column, lambda each: each["step_seconds"])
+        axes.set(title=str(setting), xlabel="Seconds of training")
+    panels[0].set(ylabel="A small GPT's held-out loss")
+    handles, names = panels[0].get_legend_handles_labels()
+    figure.legend(handles, names, frameon=False, loc="outside lower center", ncols=3)
+    return figure
+
+
+def loss_by_bytes(results: Results) -> Figure | None:
+    if not (finishers := results.finishers(GPT_SETTINGS[0])):
+        return None
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    axes = figure.add_subplot(xlabel="MB on the links", ylabel="Held-out loss")
+    _losses(axes, finishers, lambda each: each["link_bytes"] / 1e6)
+    figure.legend(frameon=False, loc="outside right center")
     return figure
 
 
 def draw_all(results: Results, folder: Path) -> None:
     # Text stays text, and the same results give the same files.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gw", "font.size": 8}):
-        for draw in (replays, allreduce, convergence, recipes):
+        for draw in (replays, allreduce, convergence, loss_by_time, loss_by_bytes):
             if (figure := draw(results)) is not None:
                 folder.mkdir(exist_ok=True)
                 figure.savefig(folder / f"{draw.__name__}.svg", metadata={"Date": None})

@@ -36,7 +36,7 @@ def run_case(case: Case, file: Path, options: argparse.Namespace) -> bool:
         unfinished.replace(file)
         outcome = f"{time.monotonic() - start:.0f} s, {report['stolen_percent']:.1f}% stolen"
     unfinished.unlink(missing_ok=True)
-    print(f"{case.name:<32}{outcome}", flush=True)
+    print(f"{case.name:<31} {outcome}", flush=True)
     return file.exists()
 
 
