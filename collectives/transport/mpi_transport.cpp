@@ -12,6 +12,14 @@ namespace {
 // that another follows, so the last may be empty.
 constexpr std::size_t kFragmentBytes = 65536 - 128;
 
+// Over UCX, MPICH 5.0 never completes a receive from any rank whose message has come before it. So
+// there a probe finds the sender first, which costs a little latency.
+#ifdef MPICH_VERSION
+constexpr bool kProbesForMail = true;
+#else
+constexpr bool kProbesForMail = false;
+#endif
+
 MPI_Datatype mpi_type(DType dtype) {
   switch (dtype) {
     case DType::kFloat32:
@@ -66,8 +74,16 @@ MpiTransport::MpiTransport(std::unique_ptr<Communicator> communicator,
 }
 
 void MpiTransport::listen() {
-  check_mpi(MPI_Irecv(mailbox_.get(), mpi_count(kFragmentBytes), MPI_BYTE, MPI_ANY_SOURCE,
-                      mail_tag_, communicator_->get(), requests_.data()),
+  int source = MPI_ANY_SOURCE;
+  if (kProbesForMail) {
+    int found = 0;
+    MPI_Status status;
+    check_mpi(MPI_Iprobe(source, mail_tag_, communicator_->get(), &found, &status), "MPI_Iprobe");
+    if (found == 0) return;
+    source = status.MPI_SOURCE;
+  }
+  check_mpi(MPI_Irecv(mailbox_.get(), mpi_count(kFragmentBytes), MPI_BYTE, source, mail_tag_,
+                      communicator_->get(), requests_.data()),
             "MPI_Irecv");
 }
 
@@ -127,6 +143,7 @@ void MpiTransport::allreduce(Bytes values, DType dtype, ReduceOp op, Pending& pe
 }
 
 bool MpiTransport::poll(const Deliver& deliver) {
+  if (kProbesForMail && requests_.front() == MPI_REQUEST_NULL) listen();
   finished_.resize(requests_.size());
   statuses_.resize(requests_.size());
   int count = 0;
@@ -197,7 +214,7 @@ void MpiTransport::close() {
         return messages_received_ == expected && flushed();
       },
       "shutting down");
-  check_mpi(MPI_Cancel(requests_.data()), "MPI_Cancel");
+  if (requests_.front() != MPI_REQUEST_NULL) check_mpi(MPI_Cancel(requests_.data()), "MPI_Cancel");
   communicator_->wait(requests_.front(), "shutting down");
   communicator_->release();
 }
