@@ -1,5 +1,7 @@
 """Starting and ending a job: init, its settings, shutdown, exit, fork and mpi4py."""
 
+import subprocess
+
 import pytest
 
 from launch import run_code
@@ -218,6 +220,22 @@ def test_mpi4py_may_come_first_or_second(start):
         assert MPI.COMM_WORLD.allreduce(1) == 2
         for handle in pending:
             assert_same(handle.wait(), total(1 << 20))
+        """,
+    )
+
+
+def test_an_mpi4py_on_another_mpi_is_refused(tmp_path):
+    library = tmp_path / "other.so"
+    compiler = ["cc", "-shared", "-x", "c", "-", "-o", library]
+    subprocess.run(compiler, input=b"int MPI_Init(void) { return 0; }", check=True)
+    run(
+        None,
+        f"""
+        from unittest import mock
+        other = mock.Mock(__file__="{library}", get_vendor=lambda: ("Other MPI", (1, 0)))
+        with mock.patch.dict(sys.modules, {{"mpi4py.MPI": other}}):
+            raises(gw.StateError, gw.init).match("Other MPI.*MPI4PY_LIBMPI")
+        gw.init()
         """,
     )
 

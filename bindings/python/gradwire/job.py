@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, cast
 
-from gradwire import _core, launched, listeners
-from gradwire.errors import InvalidArgument, StateError
+from gradwire import _core, launched, listeners, mpi4py_link
+from gradwire.errors import StateError
 from gradwire.group import Group, integers
 
 
@@ -79,8 +79,9 @@ def init(comm: Any = None, **settings: str | float | bool | os.PathLike[str] | N
         raise StateError(_FORKED)
     with _lock:
         texts = {name: _as_text(value) for name, value in settings.items() if value is not None}
-        handle = _fortran_handle(comm)
-        asked = texts if comm is None else texts | {"comm": _members(comm)}
+        mpi4py_link.loaded()  # which raises if its MPI is another
+        handle = None if comm is None else mpi4py_link.fortran_handle(comm)
+        asked = texts if comm is None else texts | {"comm": str(mpi4py_link.members(comm))}
         if is_initialized():
             _require_no_change(asked)
             return
@@ -207,11 +208,6 @@ def _require_no_change(asked: Mapping[str, str]) -> None:
             )
 
 
-def _members(comm: Any) -> str:
-    mpi = sys.modules["mpi4py.MPI"]
-    return str(mpi.Group.Translate_ranks(comm.group, range(comm.size), mpi.COMM_WORLD.group))
-
-
 def _launched_as() -> str:
     return " ".join(os.environ.get(variable, "") for variable in _LAUNCHER_VARIABLES).strip()
 
@@ -231,17 +227,6 @@ def _as_text(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-
-
-def _fortran_handle(comm: Any) -> int | None:
-    if comm is None:
-        return None
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or not isinstance(comm, mpi.Comm):
-        raise InvalidArgument(f"comm must be an mpi4py communicator, not {comm!r}")
-    if comm == mpi.COMM_NULL or comm.Is_inter():
-        raise InvalidArgument("comm must be an intracommunicator that this rank belongs to")
-    return int(comm.py2f())
 
 
 def _uncaught_exception() -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import gradwire as gw
-from gradwire import _core
+from gradwire import _core, mpi4py_link
 from gradwire.group import integers
 from gradwire.torch.distributed import backend
 from gradwire.torch.gradients import hooks, watch
@@ -97,9 +97,10 @@ def mpi_threads_supported() -> bool:
     """Whether the program may call MPI itself, through mpi4py, beside gradwire."""
     gw.size()  # raises before init(), as Horovod does
     try:
-        mpi = importlib.import_module("mpi4py.MPI")
+        importlib.import_module("mpi4py.MPI")
     except ImportError:
         return False
+    mpi = mpi4py_link.loaded()
     return bool(mpi.Query_thread() == mpi.THREAD_MULTIPLE)
 
 
@@ -133,9 +134,10 @@ def _communicator(comm: Any) -> Any:
     if not ranks:
         return None
     try:
-        world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        importlib.import_module("mpi4py.MPI")
     except ImportError:
         raise gw.InvalidArgument("a list of ranks as comm needs mpi4py: install it") from None
+    world = mpi4py_link.loaded().COMM_WORLD
     valid = len(set(ranks)) == len(ranks) and all(0 <= rank < world.size for rank in ranks)
     if not valid or world.rank not in ranks:
         raise gw.InvalidArgument(

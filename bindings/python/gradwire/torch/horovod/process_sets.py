@@ -2,11 +2,11 @@
 
 import itertools
 import json
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import gradwire as gw
+from gradwire import mpi4py_link
 from gradwire.group import integers
 
 
@@ -17,8 +17,7 @@ class ProcessSet:
     """
 
     def __init__(self, ranks_or_comm: Any) -> None:
-        mpi = sys.modules.get("mpi4py.MPI")
-        is_comm = mpi is not None and isinstance(ranks_or_comm, mpi.Comm)
+        is_comm = mpi4py_link.is_communicator(ranks_or_comm)
         self.mpi_comm: Any = ranks_or_comm if is_comm else None
         self.ranks = None if is_comm else sorted(integers("ranks", ranks_or_comm))
         self.process_set_id: int | None = None
