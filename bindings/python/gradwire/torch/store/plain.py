@@ -42,8 +42,12 @@ class _Features(nn.Module):
         # By position, since a feature's name may be any text.
         self.tables, self.names, self.bags = nn.ModuleList(tables.values()), list(tables), bags
 
-    def forward(self, ids, offsets={}, per_sample_weights={}):  # type: ignore[no-untyped-def]  # noqa: B006
-        # A trace would write the annotations into its code, and cannot test for None.
+    def forward(
+        self,
+        ids: Mapping[str, Tensor],
+        offsets: Mapping[str, Tensor] = {},  # a trace cannot test for None
+        per_sample_weights: Mapping[str, Tensor] = {},
+    ) -> object:
         return {
             name: table(ids[name], offsets.get(name), per_sample_weights.get(name))
             if name in self.bags
@@ -52,11 +56,18 @@ class _Features(nn.Module):
         }
 
 
+def _traced(module: nn.Module) -> nn.Module:
+    graph = fx.Tracer().trace(module)
+    for node in graph.nodes:
+        node.type = None  # or it goes into the code, and not every PyTorch can write every type
+    return fx.GraphModule(module, graph, type(module).__name__)
+
+
 def by_id(table: nn.Embedding | nn.EmbeddingBag, ids: Tensor) -> nn.Module:
     """`table` has a row for each of the ascending `ids`, and a last one for any other id."""
     kind = _BagById if isinstance(table, nn.EmbeddingBag) else _EmbeddingById
-    return fx.symbolic_trace(kind(table, ids))
+    return _traced(kind(table, ids))
 
 
 def collection(tables: Mapping[str, nn.Module], bags: set[str]) -> nn.Module:
-    return fx.symbolic_trace(_Features(tables, bags))
+    return _traced(_Features(tables, bags))
