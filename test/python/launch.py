@@ -1,5 +1,6 @@
 """Starts real jobs under mpirun for the tests, and ends those that outstay their time."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -29,6 +30,11 @@ class Job:
 def in_job():
     """Whether a launcher started this process."""
     return "OMPI_COMM_WORLD_SIZE" in os.environ or "PMI_SIZE" in os.environ
+
+
+@functools.cache
+def is_mpich():
+    return "HYDRA" in subprocess.getoutput("mpirun --version")
 
 
 def environment(extra=None):

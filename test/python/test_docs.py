@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from launch import ROOT, STAGED_PACKAGE, environment, run_code, run_program
+from launch import ROOT, STAGED_PACKAGE, environment, is_mpich, run_code, run_program
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in PAGES if page.exists()]
@@ -25,6 +25,8 @@ def pages_with(language):
 def test_a_pages_python_runs_as_one_program(page):
     if page.name == "gpu.md" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("this page's code needs a GPU")
+    if page.name == "sharded.md" and pytest.importorskip("torch").__version__ < "2.16":
+        pytest.skip("FSDP has no custom allreduce")
     run_code(RANKS_FOR.get(page.name, 2), "\n".join(code_blocks(page, "python")))
 
 
@@ -48,6 +50,7 @@ def test_the_c_and_cpp_page(tmp_path, language, compiler, headers):
     run_program(2, program)
 
 
+@pytest.mark.skipif(is_mpich(), reason="the page gives Open MPI's commands")
 def test_the_cluster_pages_hostfile_and_checks(tmp_path):
     page = ROOT / "docs" / "cluster.md"
     (tmp_path / "hosts.txt").write_text(code_blocks(page, "text")[0])

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from faults import assert_reported, run, run_with_a_fault, through_both
+from launch import is_mpich
 
 NEVER = 1000  # seconds: far longer than the job may take to end
 
@@ -37,7 +38,8 @@ def test_a_rank_that_exits_fails_those_that_wait_for_it(through, code):
 @through_both
 def test_a_killed_rank_ends_the_job(through):
     job = run_with_a_fault(through, 1, "soon(lambda: os.kill(os.getpid(), signal.SIGKILL))", NEVER)
-    assert_reported(job, "(?i)rank 1 ")  # by the launcher
+    # The launcher says so, and MPICH's names no rank.
+    assert ("Killed" in job.stdout) if is_mpich() else re.search("(?i)rank 1 ", job.stderr), job
 
 
 @pytest.mark.parametrize(

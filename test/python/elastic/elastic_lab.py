@@ -2,19 +2,16 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from launch import on_hosts, run_program
+from launch import is_mpich, on_hosts, run_program
 
 GRADWIRE_RUN = [sys.executable, "-m", "gradwire.launcher"]
 HERE = Path(__file__).parent
-needs_open_mpi = pytest.mark.skipif(
-    "HYDRA" in subprocess.getoutput("mpirun --version"), reason="gradwire-run needs Open MPI"
-)
+needs_open_mpi = pytest.mark.skipif(is_mpich(), reason="gradwire-run needs Open MPI")
 
 
 def gradwire_run(*arguments, **options):

@@ -165,11 +165,10 @@ def test_an_optimizer_that_was_not_prepared_is_stopped():
 
 
 @pytest.mark.parametrize("has_group", [False, True])
+@pytest.mark.skipif(accelerate.__version__.startswith("1.1."), reason="it finds the ranks itself")
 def test_the_stock_accelerator_stops_with_the_cure(has_group):
     hvd.init_process_group() if has_group else hvd.init()
     stock, model = accelerate.Accelerator(), torch.nn.Linear(1, 1)
-    if stock.num_processes > 1:
-        pytest.skip("this version of Accelerate finds the ranks by itself")
     _, optimizer = stock.prepare(model, torch.optim.SGD(model.parameters(), 1))
     with pytest.raises(gw.StateError, match=r"train alone: import Accelerator from gradwire\."):
         optimizer.step()

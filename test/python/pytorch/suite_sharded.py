@@ -147,13 +147,19 @@ def test_a_checkpoint_that_is_saved_during_training_loads_on_another_mesh(folder
 @pytest.mark.parametrize(
     ("make", "codec"), [(adam, "int4"), (unit_sgd, "2bit:0.01"), (sgd, "auto")]
 )
-def test_a_compressed_optimizer_resumes_from_a_distributed_checkpoint_exactly(make, codec, folder):
+@pytest.mark.parametrize("is_zeroed", [False, True])
+def test_a_compressed_optimizer_resumes_from_a_distributed_checkpoint_exactly(
+    make, codec, is_zeroed, folder
+):
     def start():
         model = built(mlp)
         return model, distributed(model, make, compression=codec)
 
     model, optimizer = start()
     train(model, optimizer, range(3))
+    # With no state and no gradients, PyTorch takes a step to save. 2.4 refuses to save without one.
+    if is_zeroed or torch.__version__ < "2.5":
+        optimizer.zero_grad()
     save(folder, model, optimizer)
     resumed, resumed_optimizer = start()
     load(folder, resumed, resumed_optimizer)

@@ -66,6 +66,7 @@ def test_it_equals_one_process_with_the_loss_scaled_by_tokens(shared_folder, way
 
 
 @pytest.mark.parametrize("options", toy.LOSSY, ids=str)
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="no Trainer can load its random state")
 def test_a_resumed_run_has_the_same_bits_and_its_model_is_a_plain_one(shared_folder, options):
     def train(checkpoint):
         settings = arguments(shared_folder, save_strategy="steps", save_steps=3)
