@@ -62,6 +62,8 @@ def parse_arguments(
         chosen.update(matches)
     if options.horovod and not (options.horovod / "bin" / "horovodrun").exists():
         parser.error(f"{options.horovod} has no Horovod: see docs/benchmarks.md")
+    if options.results.is_file():
+        parser.error(f"{options.results} is a file, and the results need a folder")
     if options.publish and not options.publish.is_file():
         parser.error(f"{options.publish} is not a file")
     if not (options.list or options.no_run or options.program.is_file()):
