@@ -247,6 +247,11 @@ void bind_store(nb::module_& module) {
       .def("close", &KVStore::close, WithoutGil())
       .def("has_optimizer", [](const KVStore& self,
                                const Name& key) { return self.optimizer(to_key(key)).has_value(); })
+      .def("has_clip_norm",
+           [](const KVStore& self, const Name& key) {
+             const auto optimizer = self.optimizer(to_key(key));
+             return optimizer && optimizer->clip_norm;
+           })
       .def(
           "optimizer",
           [](const KVStore& self, const std::optional<Name>& key) {

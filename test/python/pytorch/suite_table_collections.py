@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import gradwire as gw
 import gradwire.torch as hvd
+from gradwire.torch.gradients import watch
 
 RANKS = (1, 2)
 pytest_plugins = ["store_fixtures"]
@@ -87,6 +89,54 @@ def test_a_collection_trains_like_plain_tables(kv, prefetches, max_norm):
             optimizer.step()
             optimizer.zero_grad()
     assert_close(kv.row_sparse_pull("item", RAW_IDS)[1], reference.item.detach())
+
+
+def many_tables(kv):
+    """After a backward pass in which the row 3 of table n has got the gradient n."""
+    zeros = {str(n): hvd.ShardedEmbedding(kv, n, 5, 1, init="zeros") for n in range(20)}
+    tables = hvd.ShardedEmbeddingCollection(zeros)
+    rows = tables(dict.fromkeys(zeros, torch.tensor(3)))
+    sum(int(name) * row for name, row in rows.items()).backward()
+    return tables
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1}], ids=str)
+def test_many_tables_each_take_one_step_under_one_norm(kv, options):
+    kv.set_optimizer("sgd", lr=1, **options)
+    tables = many_tables(kv)
+    torch.optim.SGD(tables.parameters()).step()
+    gradient = torch.arange(20.0)
+    rows = torch.tensor([kv.pull(n)[3, 0] for n in range(20)])
+    assert_close(rows, -gradient / (gradient.norm() if options else 1))
+
+
+def test_if_the_last_table_has_no_optimizer_none_is_pushed(kv):
+    tables = many_tables(kv)
+    kv.set_optimizer("sgd", lr=1, keys=[*range(19)])
+    with pytest.raises(gw.StateError, match="no optimizer for 19"):
+        torch.optim.SGD(tables.parameters()).step()
+    assert not any(kv.pull(n).any() for n in range(20))
+
+
+def test_deferred_updates_run_while_a_lookup_waits_for_its_rows(kv):
+    if gw.size() == 1:
+        pytest.skip("one rank defers nothing")
+    kv.set_optimizer("sgd", lr=1)
+    torch.manual_seed(0)
+    model = nn.Sequential(hvd.ShardedEmbedding(kv, "t", 8, 2), nn.Linear(2, 1))
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model[1].parameters(), lr=1), overlap_forward=model
+    )
+    model[0].step()  # from now on the table steps only when it is told to
+    ids, bias = torch.arange(8), model[1].bias.item()
+    model(ids).mean().backward()
+    optimizer.step()
+    time.sleep(0.5 + gw.rank())  # rank 0 has its gradients long before the table's round ends
+    model[0].step()
+    assert watch.watcher_of(model[1].bias) is not None
+    model[0](ids)
+    assert gw.rank() > 0 or watch.watcher_of(model[1].bias) is None
+    assert model[1].bias.item() == pytest.approx(bias - 1)
 
 
 def test_all_pulls_start_in_one_call_and_a_prefetch_leaves_none(kv, monkeypatch):

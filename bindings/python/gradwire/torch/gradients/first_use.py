@@ -1,5 +1,6 @@
 """Puts a parameter's update off until just before anything reads or writes the parameter."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -45,6 +46,7 @@ class FirstUse(watch.Watcher):
         self._pending: dict[int, _Update] = {}
         self._by_gradient: dict[int, _Update] = {}
         self._unseen = UnseenUses(model, self._pending)
+        _all.add(self)
 
     def watch(
         self,
@@ -100,6 +102,10 @@ class FirstUse(watch.Watcher):
                 self._run(self._ready_batch([needed], skip_late=False))
             else:
                 self._run(self._ready_batch([], skip_late=True) or [needed])
+
+    def run_ready_until(self, is_over: Callable[[], bool]) -> None:
+        while self._pending and not is_over() and (batch := self._ready_batch([], skip_late=True)):
+            self._run(batch)
 
     def _ready_batch(self, batch: list[_Update], *, skip_late: bool) -> list[_Update]:
         elements = sum(update.elements for update in batch)
@@ -159,3 +165,13 @@ class FirstUse(watch.Watcher):
         if update.gradient is not None:
             self._by_gradient.pop(id(update.gradient), None)
             watch.unmark(update.gradient)
+
+
+_all: weakref.WeakSet[FirstUse] = weakref.WeakSet()
+
+
+@private.never_compiled
+def update_while_waiting(is_over: Callable[[], bool]) -> None:
+    """Call before a wait in a forward pass: its time goes to the updates that have arrived."""
+    for each in list(_all):
+        each.run_ready_until(is_over)

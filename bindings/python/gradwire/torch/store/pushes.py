@@ -1,4 +1,4 @@
-"""The one call to a store in which a step pushes its dense keys and its tables."""
+"""The call to a store in which a step pushes its dense keys and its tables."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -26,13 +26,17 @@ class Push(NamedTuple):
 
 def start(kv: gw.KVStore, pushes: Sequence[Push]) -> list[gw.Handle[Any]]:
     """Starts all of them or none."""
-    for push in pushes:
-        if not kv.native.has_optimizer(push.key):
+    require_optimizers(kv, [push.key for push in pushes])
+    return [handle_of(operation) for operation in kv.native.pushpull_async([*pushes], None)]
+
+
+def require_optimizers(kv: gw.KVStore, keys: Iterable[Key]) -> None:
+    for key in keys:
+        if not kv.native.has_optimizer(key):
             raise gw.StateError(
-                f"the store has no optimizer for {push.key!r}, so gradients would replace the "
+                f"the store has no optimizer for {key!r}, so gradients would replace the "
                 "weights: call kv.set_optimizer first"
             )
-    return [handle_of(operation) for operation in kv.native.pushpull_async([*pushes], None)]
 
 
 def handle_of(operation: _core.Handle) -> gw.Handle[None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import gradwire as gw
 from gradwire.store_arguments import Key
-from gradwire.torch.gradients import steps
+from gradwire.torch.gradients import first_use, steps
 from gradwire.torch.gradients.atomic import atomically
 from gradwire.torch.ops.profiling import traced
 from gradwire.torch.ops.tensors import result_on
@@ -20,6 +20,8 @@ from gradwire.torch.store.row_gradient import RowGradient, Rows
 
 # A prefetch that no lookup has claimed after this many steps is dropped.
 _PREFETCH_STEPS = 2
+# The link carries these tables' rows while the next ones' are made ready.
+_TABLES_A_CALL = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -103,7 +105,7 @@ class Table:
 
     def prepare_push(self, loss_scale: float = 1.0) -> pushes.Push:
         """This worker's share of the average gradient: no rows, if it used none."""
-        self._hear()  # also so that a trainer that never pulls cannot run ahead for ever
+        self.hear()  # also so that a trainer that never pulls cannot run ahead for ever
         ids, values = self.gradient.share(loss_scale)
         return pushes.Push(self.key, values, priority=self.priority, row_ids=ids)
 
@@ -120,6 +122,11 @@ class Table:
         if self.kv.mode == "sync":
             self._refresh()
 
+    def hear(self) -> None:
+        """Waits for the last push, and raises its error."""
+        while self._unheard:
+            self._unheard.pop(0).wait()
+
     def is_trainable(self) -> bool:
         return self.anchor.requires_grad and not self.kv.closed
 
@@ -134,14 +141,10 @@ class Table:
             self._unheard.append(prefetch.handle)
         prefetch.handle = None
 
-    def _hear(self) -> None:
-        while self._unheard:
-            self._unheard.pop(0).wait()
-
     def _before_save(self) -> None:
         for prefetch in self._prefetches:
             self._give_up(prefetch)
-        self._hear()
+        self.hear()
 
     def _refresh(self) -> None:
         for prefetch in self._prefetches:
@@ -170,17 +173,25 @@ def pull_rows(lookups: Sequence[tuple[Table, Tensor]]) -> Iterator[tuple[Tensor,
         handles.update(zip(indexes, traced(started, "row_sparse_pull"), strict=True))
     for (_, ids), handle in zip(lookups, handles.values(), strict=True):
         assert handle is not None
+        first_use.update_while_waiting(handle.done)
         yield result_on(ids.device, handle)
 
 
 def push_tables(tables: Sequence[Table], loss_scale: float = 1.0) -> None:
-    """One call for each store, so that its clip_norm spans them."""
+    """Of a store's tables, all are pushed or none."""
     for kv in dict.fromkeys(table.kv for table in tables):
         members = [table for table in tables if table.kv is kv]
-        rows = [table.prepare_push(loss_scale) for table in members]
+        pushes.require_optimizers(kv, [table.key for table in members])
+        for table in members:
+            table.hear()
+        is_clipped = any(kv.native.has_clip_norm(table.key) for table in members)
+        count = len(members) if is_clipped else _TABLES_A_CALL  # a clip_norm spans one call
         with atomically():
-            for table, handle in zip(members, pushes.start(kv, rows), strict=True):
-                table.note_push(handle)
+            for first in range(0, len(members), count):
+                some = members[first : first + count]
+                rows = [table.prepare_push(loss_scale) for table in some]
+                for table, handle in zip(some, pushes.start(kv, rows), strict=True):
+                    table.note_push(handle)
 
 
 class _Tables:
