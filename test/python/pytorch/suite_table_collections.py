@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -118,7 +119,8 @@ def test_if_the_last_table_has_no_optimizer_none_is_pushed(kv):
     assert not any(kv.pull(n).any() for n in range(20))
 
 
-def test_deferred_updates_run_while_a_lookup_waits_for_its_rows(kv):
+@pytest.mark.parametrize("on_own_thread", [True, False])
+def test_deferred_updates_run_while_a_lookup_waits_for_its_rows(kv, on_own_thread):
     if gw.size() == 1:
         pytest.skip("one rank defers nothing")
     kv.set_optimizer("sgd", lr=1)
@@ -134,8 +136,9 @@ def test_deferred_updates_run_while_a_lookup_waits_for_its_rows(kv):
     time.sleep(0.5 + gw.rank())  # rank 0 has its gradients long before the table's round ends
     model[0].step()
     assert watch.watcher_of(model[1].bias) is not None
-    model[0](ids)
-    assert gw.rank() > 0 or watch.watcher_of(model[1].bias) is None
+    with ThreadPoolExecutor() as other:
+        model[0](ids) if on_own_thread else other.submit(model[0], ids).result()
+    assert gw.rank() > 0 or (watch.watcher_of(model[1].bias) is None) == on_own_thread
     assert model[1].bias.item() == pytest.approx(bias - 1)
 
 

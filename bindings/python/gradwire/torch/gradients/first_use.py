@@ -1,5 +1,6 @@
 """Puts a parameter's update off until just before anything reads or writes the parameter."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class FirstUse(watch.Watcher):
         self._pending: dict[int, _Update] = {}
         self._by_gradient: dict[int, _Update] = {}
         self._unseen = UnseenUses(model, self._pending)
+        self._stepping_thread = 0
         _all.add(self)
 
     def watch(
@@ -68,6 +70,7 @@ class FirstUse(watch.Watcher):
             self._wait(exposed)
         with atomically():
             commit()
+            self._stepping_thread = threading.get_ident()
             for parameter in listed:
                 self._add(_Update(parameter, parameter.grad, parameter.numel()))
             if exposed:
@@ -104,7 +107,11 @@ class FirstUse(watch.Watcher):
                 self._run(self._ready_batch([], skip_late=True) or [needed])
 
     def run_ready_until(self, is_over: Callable[[], bool]) -> None:
-        while self._pending and not is_over() and (batch := self._ready_batch([], skip_late=True)):
+        """On another thread, or on a GPU's other stream, an update would race with its use."""
+        while self._pending and self._stepping_thread == threading.get_ident() and not is_over():
+            batch = self._ready_batch([], skip_late=True)
+            if not batch or not all(update.parameter.is_cpu for update in batch):
+                return
             self._run(batch)
 
     def _ready_batch(self, batch: list[_Update], *, skip_late: bool) -> list[_Update]:
