@@ -22,13 +22,9 @@ FAST_SETTINGS = [
 ]
 
 
-def _allreduce(setting: Setting, arguments: str, suffix: str = "") -> Case:
+def _allreduce(setting: Setting, sizes: str) -> Case:
     return Case(
-        f"allreduce-{setting.name}{suffix}",
-        setting,
-        f"allreduce {arguments}",
-        script=JOB,
-        with_horovod=True,
+        f"allreduce-{setting.name}", setting, f"allreduce {sizes}", script=JOB, with_horovod=True
     )
 
 
@@ -127,6 +123,4 @@ CASES = [
         _learn("distilgpt2", Setting(2, link="none"), entrant, 100)
         for entrant in ("ddp:25", "gradwire:int4", "local:20:int2")
     ),
-    *(_allreduce(setting, "32M --rounds 2", "-32M") for setting in SLOW_SETTINGS),
-    *(_allreduce(setting, "256M --rounds 1", "-256M") for setting in SLOW_SETTINGS),
 ]  # fmt: skip
