@@ -73,7 +73,7 @@ def parse_arguments(
 
 def show(verdict: Verdict) -> None:
     figure = "unknown" if verdict.figure is None else f"{verdict.figure:.3f}"
-    line = f"{verdict.case:<31} {verdict.target.what:<42}{verdict.target.bound():<9}{figure:>9}"
+    line = f"{verdict.case:<31} {verdict.target.what:<42} {verdict.target.bound():<9}{figure:>9}"
     print(line, " met" if verdict.is_met else " MISSED", flush=True)
 
 

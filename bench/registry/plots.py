@@ -10,34 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from registry.case import Row
-from registry.comparisons import FAST, GPT_SETTINGS, PROFILES, SLOW
+from registry.comparisons import GPT_SETTINGS, SLOW
 from registry.results import Results, seconds_of
 from registry.tables import size
 
-OURS, PEERS = "#0b62a4", "#9aa0a6"
+GREY = "#9aa0a6"
 QUALITIES = {"cnn": "CNN: test accuracy", "lstm": "LSTM: held-out perplexity"}
-
-
-def replays(results: Results) -> Figure | None:
-    panels = {
-        (setting, title): steps
-        for setting in (FAST, SLOW)
-        for profile, title in PROFILES.items()
-        if (steps := results.steps(setting, f"replay-{profile}"))
-    }
-    if not panels:
-        return None
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
-    grid = figure.subplots(2, len(PROFILES), sharex="row", sharey="row")
-    for (setting, title), steps in panels.items():
-        axes = grid[(FAST, SLOW).index(setting)][list(PROFILES.values()).index(title)]
-        ms = [1e3 * each.median for each in steps.values()]
-        colours = [OURS if name.startswith("gradwire") else PEERS for name in steps]
-        axes.bar_label(axes.barh(list(steps), ms, color=colours), fmt="%.0f", padding=2)
-        axes.set(title=f"{title}, {setting}", xticks=[], ylim=(len(steps) - 0.5, -0.5))
-        axes.margins(x=0.18)
-    figure.supxlabel("Milliseconds a training step, in the standard replay. Shorter is better.")
-    return figure
 
 
 def allreduce(results: Results) -> Figure | None:
@@ -72,7 +50,7 @@ def convergence(results: Results) -> Figure | None:
             axes.semilogx(
                 [*itertools.accumulate(run["turns"])], run["qualities"], style, label=name
             )
-        axes.axhline(run["goal"], color=PEERS, linewidth=0.8)
+        axes.axhline(run["goal"], color=GREY, linewidth=0.8)
         axes.set(title=QUALITIES[task], xlabel=f"Seconds of training, {SLOW}")
         axes.legend(frameon=False)
     return figure
@@ -119,7 +97,7 @@ def loss_by_bytes(results: Results) -> Figure | None:
 def draw_all(results: Results, folder: Path) -> None:
     # Text stays text, and the same results give the same files.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gw", "font.size": 8}):
-        for draw in (replays, allreduce, convergence, loss_by_time, loss_by_bytes):
+        for draw in (allreduce, convergence, loss_by_time, loss_by_bytes):
             if (figure := draw(results)) is not None:
                 folder.mkdir(exist_ok=True)
                 figure.savefig(folder / f"{draw.__name__}.svg", metadata={"Date": None})
