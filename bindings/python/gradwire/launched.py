@@ -12,7 +12,6 @@ import os
 import re
 import sys
 import termios
-import time
 import traceback
 from pathlib import Path
 from types import TracebackType
@@ -55,11 +54,8 @@ def last_commit(series: str) -> int:
 
 def report(kind: Report, text: str = "") -> None:
     """Does nothing without the launcher."""
-    # Open MPI 5 ends a line wherever one of its reads does, so each must find a short one whole.
+    # A pipe keeps only a short write apart from what other threads print.
     for start in range(0, len(text) + 1, _PIECE) if MARK in os.environ else ():
-        deadline = time.monotonic() + 1
-        while _has_unread(_standard_error()) and time.monotonic() < deadline:
-            time.sleep(1e-4)
         piece = [kind.value, text[start : start + _PIECE], start + _PIECE > len(text)]
         os.write(_standard_error(), f"{os.environ[MARK]}{json.dumps(piece)}\n".encode())
 

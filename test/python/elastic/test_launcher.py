@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from elastic_lab import GRADWIRE_RUN, gradwire_run, needs_open_mpi, run_elastic, starts, told
@@ -78,6 +79,32 @@ def test_lines_that_mpirun_has_cut_and_mixed_come_out_whole():
     expected = [(1, b"[b]\n"), (None, b"its own\n"), (0, b"ac\n"), (1, b"end\n")]
     for pipe in (io.BytesIO, Trickle):
         assert list(output.lines_by_rank(pipe(mixed), has_space=False)) == expected
+
+
+@pytest.mark.parametrize("tag", [b"[1,0]<stderr>:", b"[prterun-a-7@1,0]<stderr>: "])
+def test_a_line_is_whole_wherever_mpirun_or_the_pipe_cuts_it(tag):
+    line = b'a["b", [1,2]: [c] \x1b[0m [\n'
+    for cut in range(1, len(line)):
+        printed = tag + line[:cut] + tag + line[cut:]
+        for end in range(1, len(printed)):
+            pipe = mock.Mock(**{"read.side_effect": [printed[:end], printed[end:], b""]})
+            assert list(output.lines_by_rank(pipe, has_space=tag.endswith(b" "))) == [(0, line)]
+
+
+@pytest.mark.parametrize("slots", [[2], [1, 1]])
+def test_an_unfinished_line_takes_nothing_from_another_rank_or_stream(slots):
+    code = INIT + textwrap.dedent("""
+        for piece in (f"rank {gw.rank()} on ", "{}\\n"):
+            for pipe, name in ((1, "stdout"), (2, "stderr")):
+                os.write(pipe, piece.format(name).encode())
+            gw.barrier()
+            time.sleep(0.3)
+    """)
+    places = ",".join(f"host{index}:{count}" for index, count in enumerate(slots))
+    job = gradwire_run("-np", 2, "-H", places, PYTHON, "-c", code, under=on_hosts(slots))
+    for name, text in (("stdout", job.stdout), ("stderr", job.stderr)):
+        lines = sorted(line for line in text.splitlines() if line.startswith("[1,"))
+        assert lines == [f"[1,{rank}]<{name}>:rank {rank} on {name}" for rank in (0, 1)], str(job)
 
 
 def test_arguments_and_variables_reach_other_hosts_as_text(tmp_path):

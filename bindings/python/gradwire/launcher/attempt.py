@@ -63,8 +63,10 @@ def _environment(launch: Launch, more: Mapping[str, str]) -> dict[str, str]:
 
 def _command(launch: Launch, placed: hosts.Slots, variables: Mapping[str, str]) -> list[str]:
     forwarded = [name for name in sorted(variables) if not _NOT_FORWARDED.fullmatch(name)]
+    # Unless it is raw, Open MPI 5 joins an unfinished line to the next piece of any rank or stream.
+    tagged = ["--output", "tag:raw"] if _open_mpi_version() >= 5 else ["--tag-output"]
     return [
-        *("mpirun", "--allow-run-as-root", "--tag-output", "-n", str(sum(placed.values()))),
+        *("mpirun", "--allow-run-as-root", *tagged, "-n", str(sum(placed.values()))),
         *("-H", ",".join(f"{host}:{count}" for host, count in placed.items())),
         *launch.mpirun_arguments,
         *(word for name in forwarded for word in ("-x", name)),

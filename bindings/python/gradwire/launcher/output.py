@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 # Open MPI 5 may name the job before the comma, and puts a space after the colon.
-_TAG = re.compile(rb"\[[^\]\s]*,(\d+)\]<std(?:out|err)>:")
+_TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\]<std(?:out|err)>:")
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|[\r\n])|[^\r\n]+")
 
 
