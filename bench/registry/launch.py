@@ -117,6 +117,7 @@ def _run_once(command: list[str], result_file: Path, seconds: int) -> Job:
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",  # or each model's loading spends 23 s on a hub that no host reaches
         "RUST_LOG": "error",  # torchft logs a dozen lines for each exchange
         **os.environ,
     }
